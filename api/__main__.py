@@ -1,0 +1,3 @@
+from thdpack.cli import main
+
+main()

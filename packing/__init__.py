@@ -1,0 +1,1 @@
+"""What a pack is: layouts, the planner, shards and their manifest."""

@@ -1,0 +1,1 @@
+"""The commands that build and examine datasets. They only parse and print."""

@@ -1,0 +1,1 @@
+"""Shards to gradients. Importing this package does not import torch."""
