@@ -1,0 +1,81 @@
+"""One whole pack as torch tensors, before any split over context-parallel ranks.
+
+T is the pack size and N the number of documents in the pack.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from thdpack.packing.pack import Pack
+
+IGNORE_INDEX = -100
+FILLER = -1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """A pack ready for a model. Labels are already shifted, so any subset of rows is valid."""
+
+    input_ids: torch.Tensor  # int64 [T]
+    labels: torch.Tensor  # int64 [T]: the next token of the same document, or IGNORE_INDEX
+    position_ids: torch.Tensor  # int64 [T]: from 0 in each slot, and on through its padding
+    real_mask: torch.Tensor  # bool [T]: False on padding
+    cu_seqlens: torch.Tensor  # int32 [N + 1]: running sum of real lengths
+    cu_seqlens_padded: torch.Tensor  # int32 [N + 1]: slot offsets, ending at T
+    max_seqlen: int  # the longest slot
+    pack: int  # the pack's number in its dataset, or FILLER
+
+    @classmethod
+    def from_pack(cls, pack: Pack, number: int) -> Self:
+        """Copy a stored pack, so that the batch outlives the shard's memory map."""
+        return cls(
+            input_ids=_copy(pack.input_ids, np.int64),
+            labels=_copy(pack.labels(), np.int64),
+            position_ids=_copy(pack.position_ids(), np.int64),
+            real_mask=_copy(pack.real_mask(), np.bool_),
+            cu_seqlens=_copy(pack.cu_seqlens, np.int32),
+            cu_seqlens_padded=_copy(pack.cu_seqlens_padded, np.int32),
+            max_seqlen=int(pack.max_seqlen),
+            pack=number,
+        )
+
+    @classmethod
+    def filler(cls, pack_size: int) -> Self:
+        """One slot of padding, for a rank that must join a step but has no pack left.
+
+        It has no real token and no target: `cu_seqlens` is [0, 0].
+        """
+        return cls(
+            input_ids=torch.zeros(pack_size, dtype=torch.int64),
+            labels=torch.full((pack_size,), IGNORE_INDEX, dtype=torch.int64),
+            position_ids=torch.arange(pack_size),
+            real_mask=torch.zeros(pack_size, dtype=torch.bool),
+            cu_seqlens=torch.zeros(2, dtype=torch.int32),
+            cu_seqlens_padded=torch.tensor([0, pack_size], dtype=torch.int32),
+            max_seqlen=pack_size,
+            pack=FILLER,
+        )
+
+    def to(self, device: torch.device | str) -> Self:
+        """Move every tensor. A copy to an accelerator from pinned memory does not block."""
+        leaves_host = torch.device(device).type != "cpu"
+        return self._map(lambda tensor: tensor.to(device, non_blocking=leaves_host))
+
+    def pin_memory(self) -> Self:
+        return self._map(lambda tensor: tensor.pin_memory())
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        changed: dict[str, Any] = {
+            name: change(value) for name, value in values.items() if torch.is_tensor(value)
+        }
+        return replace(self, **changed)
+
+
+def _copy(array: NDArray[Any], dtype: type[np.generic]) -> torch.Tensor:
+    return torch.from_numpy(np.array(array, dtype=dtype))
