@@ -1,0 +1,81 @@
+"""What the trainer asks of an attention back end.
+
+Shapes: T is the pack's rows, T_local the rows that one CP rank holds, H the query heads,
+H_kv the key and value heads (a divisor of H) and D the head size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from thdpack.packing.errors import ThdpackError
+
+if TYPE_CHECKING:
+    from thdpack.train.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSetup:
+    """What stays the same for a whole run. `cp_group` is None at CP size 1."""
+
+    cp_group: dist.ProcessGroup | None
+    cp_size: int
+    cp_rank: int
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    def refuse_unknown_options(self, backend: str, *known: str) -> None:
+        """Refuse a `--backend-option` that this back end would otherwise ignore."""
+        for key in self.options:
+            if key not in known:
+                raise ThdpackError(
+                    f"--backend-option {key} is not an option of the {backend} back end. "
+                    f"Its options are: {', '.join(known) or 'none'}."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackPlan:
+    """How one pack is split over the CP ranks. A back end adds its own state in a subclass.
+
+    `rows` is int64[T_local], on the CPU: the pack's rows that this rank holds, in the order
+    in which `attend` takes them, and -1 for a row that the back end adds. Each real row is on
+    exactly one rank, padding may be left out, and every rank holds at least one row.
+    """
+
+    rows: torch.Tensor
+
+
+PlanT = TypeVar("PlanT", bound=PackPlan)
+
+
+class Backend(Protocol[PlanT]):
+    """Causal attention inside each document of a pack that is split over the CP ranks."""
+
+    def plan(self, batch: Batch) -> PlanT:
+        """Split a whole pack, given on the CPU. It may be a filler, with no real token.
+
+        All CP ranks call this together, so it may be a collective. The trainer plans the next
+        pack while the device works on this one: do not wait for the device here, and keep
+        each pack's state in its plan.
+        """
+        ...
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: PlanT, scale: float
+    ) -> torch.Tensor:
+        """Map q [T_local, H, D] and k, v [T_local, H_kv, D] to [T_local, H, D].
+
+        The inputs may be strided. The result and its gradients are finite on every row,
+        padding included. Each layer calls this once, and again when it is recomputed.
+        """
+        ...
