@@ -1,0 +1,117 @@
+"""An open dataset: its manifest, its index and its packs."""
+
+import functools
+import itertools
+import math
+import os
+import shlex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thdpack.packing.block import INDEX
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.layout import TE_DOCUMENT_LIMIT, Layout, needed_alignment
+from thdpack.packing.manifest import read_manifest
+from thdpack.packing.pack import Pack
+from thdpack.packing.shard import Shard
+from thdpack.packing.storage import Location
+from thdpack.packing.stored import StoredFile, read_checked
+
+
+class Dataset:
+    """A packed dataset in a folder or at a URL: a sequence of packs."""
+
+    def __init__(self, path: str | os.PathLike[str] | Location) -> None:
+        self.location = Location(path)
+        self.manifest = read_manifest(self.location)
+        self.layout = self.manifest.layout
+        counts = (shard.packs for shard in self.manifest.shards)
+        self.shard_starts = np.array([0, *itertools.accumulate(counts)], dtype=np.int64)
+        self._last: tuple[int, Shard] | None = None
+
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Location]]:
+        return Dataset, (self.location,)  # mapped files cannot go to another process
+
+    def __len__(self) -> int:
+        return int(self.shard_starts[-1])
+
+    def __getitem__(self, number: int) -> Pack:
+        """Keeps one shard open, so read in order. To shuffle, use the loader."""
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"{self.location} has packs 0 to {len(self) - 1}, not {number}")
+        number %= len(self)
+        shard = int(np.searchsorted(self.shard_starts, number, side="right")) - 1
+        if (last := self._last) is None or last[0] != shard:
+            last = self._last = shard, self.open_shard(shard)
+        return last[1][number - int(self.shard_starts[shard])]
+
+    def open_shard(self, number: int, copy: Location | None = None) -> Shard:
+        """Check a shard against its checksum and open it, from a local `copy` if one is given."""
+        entry = self.manifest.shards[number]
+        return Shard(copy or self.location / entry.file, entry, self.manifest)
+
+    @functools.cached_property
+    def index(self) -> NDArray[np.void]:
+        """For each pack: real_tokens, target_tokens, documents and attention_cost."""
+        return self.open_index()
+
+    def open_index(self, copy: Location | None = None) -> NDArray[np.void]:
+        """Check the index and open it, from a local `copy` if one is given."""
+        location = copy or self.location / self.manifest.index.file
+        data = read_checked(location, self.manifest.index)
+        header = index_header(len(self))
+        if data[: len(header)] != header or len(data) != len(header) + len(self) * INDEX.itemsize:
+            raise ThdpackError(f"{location} is not an index of {len(self)} packs. Rebuild it.")
+        return np.frombuffer(data, dtype=INDEX, offset=len(header))
+
+    def tokenizer_json(self) -> str | None:
+        """The tokenizer that made the ids; None for `bytes` and for ids that came without one."""
+        stored: StoredFile | None = self.manifest.tokenizer and self.manifest.tokenizer.stored
+        return stored and bytes(read_checked(self.location / stored.file, stored)).decode()
+
+    def serves(self, backend: str, cp_size: int = 1) -> bool:
+        """Whether this back end can read the packs as they are, at this CP size."""
+        return self._obstacle(backend, cp_size) is None
+
+    def require(self, backend: str, cp_size: int = 1) -> None:
+        """Refuse a back end and CP size that the packs do not serve, with the command to repack."""
+        if obstacle := self._obstacle(backend, cp_size):
+            raise ThdpackError(
+                f"{self.location} cannot be read by {backend} at CP size {cp_size}: {obstacle}. "
+                f"Repack it, without tokenizing again:\n  {self.repack_command(backend, cp_size)}"
+            )
+
+    def _obstacle(self, backend: str, cp_size: int) -> str | None:
+        needed = self._layout_for(backend, cp_size).alignment
+        if self.layout.alignment % needed:
+            return f"that needs an alignment of {needed}, and the data has {self.layout.alignment}"
+        most = self.manifest.totals.most_documents
+        if backend == "te" and most > TE_DOCUMENT_LIMIT:
+            return f"a pack holds {most} documents, and TE takes at most {TE_DOCUMENT_LIMIT}"
+        return None
+
+    def _layout_for(self, backend: str, cp_size: int) -> Layout:
+        """With the pack size rounded up, so that every document still fits."""
+        align = self.layout.align
+        step = math.lcm(needed_alignment(backend, cp_size), align)
+        pack_size = -(-self.layout.pack_size // step) * step
+        return Layout(backend=backend, cp_size=cp_size, pack_size=pack_size, align=align)
+
+    def repack_command(self, backend: str, cp_size: int) -> str:
+        layout, source = self._layout_for(backend, cp_size), self.location.absolute()
+        words = ["thdpack", "build", source, "--pack-size", layout.pack_size]
+        words += ["--backend", backend, "--cp-size", cp_size]
+        if layout.align > 1:
+            words += ["--align", layout.align]
+        if self.layout.max_documents:
+            words += ["--max-documents", self.layout.max_documents]
+        words += ["--out", f"{str(source).rstrip('/')}-{backend}-cp{cp_size}"]
+        return shlex.join(map(str, words))
+
+
+def index_header(packs: int) -> bytes:
+    """The start of the index, a version 1.0 `.npy` file. Spelt out, so no numpy can change it."""
+    text = f"{{'descr': {INDEX.descr}, 'fortran_order': False, 'shape': ({packs},)}}"
+    body = text.ljust(245).encode() + b"\n"
+    return b"\x93NUMPY\x01\x00" + len(body).to_bytes(2, "little") + body

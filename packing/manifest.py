@@ -1,0 +1,167 @@
+"""`manifest.json`: what a dataset holds and how it was made. No manifest, no dataset."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import xxhash
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.layout import Layout
+from thdpack.packing.ledger import Ledger
+from thdpack.packing.records import from_json
+from thdpack.packing.storage import Location
+from thdpack.packing.stored import StoredFile
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+VALIDATION = "validation"  # the folder of the validation split, itself a dataset
+WORK = ".thdpack-work"  # the folder of a build that is running or was interrupted
+
+# Keys that say where things were, not what they are. The same data has one fingerprint anywhere.
+_NOT_FINGERPRINTED = {"fingerprint", "build_key", "name", "description", "engines", "files"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFile(StoredFile):
+    packs: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerRecord:
+    name: str
+    hash: str
+    eos_id: int | None
+    engines: list[str]
+    stored: StoredFile | None  # its tokenizer.json; None for `bytes`
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceFile:
+    name: str
+    bytes: int
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    name: str
+    kind: str  # text, tokens, chat or pairs
+    description: str
+    overlong: str
+    ledger: Ledger
+    settings: dict[str, Any] = field(default_factory=dict)
+    template_hash: str | None = None
+    share: float | None = None  # of the real tokens, as a mixture asked for
+    repeats: float = 1.0  # how often each document is taken, on average
+    repacked_from: str | None = None  # the fingerprint of the dataset that it was read from
+    files: list[SourceFile] = field(default_factory=list)
+
+    def locate(self, row: int) -> tuple[str, int]:
+        """The file that holds `row`, which counts from 0 through all files, and the row in it."""
+        for file in self.files:
+            if row < file.rows:
+                return file.name, row
+            row -= file.rows
+        return self.name, row
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """Real tokens and both kinds of padding add up to all rows of all packs."""
+
+    packs: int
+    documents: int  # slots: each piece and each copy counts
+    real: int
+    targets: int
+    alignment_padding: int
+    tail_padding: int
+    most_documents: int  # in one pack
+    length_histogram: list[int]  # entry k counts the lengths over 2**(k-1), up to 2**k
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planning:
+    partitions: int
+    lower_bound: int  # on packs; the sum of the partitions' bounds
+    methods: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = FORMAT_VERSION
+    fingerprint: str = ""  # `to_json` works it out
+    layout: Layout
+    token_type: str
+    vocab_size: int  # every id is below it
+    pad_id: int
+    tokenizer: TokenizerRecord | None
+    settings: dict[str, Any]
+    totals: Totals
+    planning: Planning
+    sources: list[Source]
+    index: StoredFile
+    shards: list[ShardFile]
+    validation: str | None = None  # the fingerprint of the dataset in the folder VALIDATION
+    build_key: str = ""  # of the command and its inputs, to tell that a build is up to date
+
+    @property
+    def stored_files(self) -> list[StoredFile]:
+        tokenizer = [self.tokenizer.stored] if self.tokenizer and self.tokenizer.stored else []
+        return [*self.shards, self.index, *tokenizer]
+
+    def to_json(self) -> bytes:
+        content = asdict(self)
+        content["layout"]["alignment"] = self.layout.alignment
+        content["fingerprint"] = _fingerprint(content)
+        return json.dumps(content, indent=1).encode() + b"\n"
+
+
+def _fingerprint(content: dict[str, Any]) -> str:
+    def essence(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: essence(v) for k, v in value.items() if k not in _NOT_FINGERPRINTED}
+        return [essence(item) for item in value] if isinstance(value, list) else value
+
+    text = json.dumps(essence(content), sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def parse_manifest(data: bytes, where: object) -> Manifest:
+    try:
+        content = json.loads(data)
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no format_version")
+        if version <= FORMAT_VERSION:
+            manifest = from_json(Manifest, content)
+            if manifest.fingerprint != _fingerprint(content):
+                raise ValueError("it was edited or damaged, since its fingerprint does not match")
+            return manifest
+    except (ValueError, RecursionError) as error:
+        raise ThdpackError(
+            f"{where} is not a valid thdpack manifest: {error}. "
+            "Copy the dataset again, or rebuild it."
+        ) from None
+    raise ThdpackError(
+        f"{where} has format version {version}, and this release reads up to version "
+        f"{FORMAT_VERSION}. Upgrade thdpack."
+    )
+
+
+def read_manifest(folder: Location) -> Manifest:
+    try:
+        return parse_manifest((folder / MANIFEST).read(), folder / MANIFEST)
+    except NotADirectoryError:
+        fault = "is a file. Give the folder that `thdpack build --out` wrote."
+    except FileNotFoundError:
+        if {WORK, "shards"} & set(folder.names()):
+            fault = (
+                f"holds an unfinished build: it has no {MANIFEST}. "
+                "Run the same `thdpack build` command again to finish it."
+            )
+        elif folder.exists():
+            fault = f"is not a dataset: it has no {MANIFEST}. Make one with `thdpack build`."
+        else:
+            fault = "does not exist. Give the folder that `thdpack build --out` wrote."
+    raise ThdpackError(f"{folder} {fault}")

@@ -1,0 +1,63 @@
+"""Shards: Arrow IPC files with one row per pack."""
+
+import bisect
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from thdpack.packing.block import Block, schema
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.manifest import Manifest, ShardFile
+from thdpack.packing.pack import Pack
+from thdpack.packing.storage import Location
+from thdpack.packing.stored import checksummed, read_checked
+
+SHARD_ROWS = 1 << 25  # rows of tokens in a shard, at most
+BLOCK_ROWS = 1 << 20  # and in a record batch, unless one pack is longer
+
+
+def write_shard(
+    location: Location, number: int, blocks: Iterable[Block], *, pack_size: int, token_type: str
+) -> tuple[ShardFile, NDArray[np.void]]:
+    """Write shard `number` at `location`. Returns its manifest entry and its rows of the index."""
+    indexes = []
+    with (
+        checksummed(location) as file,
+        pa.ipc.new_file(pa.PythonFile(file, mode="w"), schema(pack_size, token_type)) as writer,
+    ):
+        for block in blocks:
+            writer.write_batch(block.to_arrow())
+            indexes.append(block.index())
+    index = np.concatenate(indexes)
+    stored = file.stored_as(f"shards/{number:06d}", ".arrow")
+    return ShardFile(**vars(stored), packs=len(index)), index
+
+
+class Shard:
+    """An open shard whose checksum was right. A local one is memory-mapped."""
+
+    def __init__(self, location: Location, entry: ShardFile, manifest: Manifest) -> None:
+        data = read_checked(location, entry)
+        try:
+            reader = pa.ipc.open_file(pa.py_buffer(data))
+            if reader.schema != schema(manifest.layout.pack_size, manifest.token_type):
+                raise ValueError("its columns are not those of the manifest's layout")
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+            self.blocks = [Block.from_arrow(batch) for batch in batches]
+            self._starts = [0, *itertools.accumulate(map(len, self.blocks))]
+            if len(self) != entry.packs:
+                raise ValueError(f"it holds {len(self)} packs, not {entry.packs}")
+        except (ValueError, OSError, pa.ArrowException) as error:
+            raise ThdpackError(f"{location} is not a valid shard: {error}. Rebuild it.") from None
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, number: int) -> Pack:
+        if not 0 <= number < len(self):
+            raise IndexError(number)
+        block = bisect.bisect_right(self._starts, number) - 1
+        return self.blocks[block].pack(number - self._starts[block])

@@ -1,0 +1,223 @@
+"""A place for bytes: a local path or an fsspec URL. fsspec is imported only for URLs."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+from urllib.parse import unquote
+
+from thdpack.packing.errors import ThdpackError
+
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_USER = re.compile(r"(?<=://)(?:[^/@\s]+|[^/@\s:]+:(?!\d+/)[^@\s]+)@")
+_QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"=]*=[^\s'\"]*")
+
+
+def redact(text: str) -> str:
+    """Remove the user, password and query string from every URL in `text`."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+class Location:
+    """A file or folder. Printing one never shows credentials."""
+
+    __slots__ = ("is_local", "url")
+
+    def __init__(self, where: "str | os.PathLike[str] | Location") -> None:
+        url = where.url if isinstance(where, Location) else os.fspath(where).removeprefix("file://")
+        self.is_local: bool = not _SCHEME.match(url)
+        self.url: str = os.path.expanduser(url) if self.is_local else url
+
+    def __str__(self) -> str:
+        return self.url if self.is_local else redact(self.url)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and self.url == other.url
+
+    def __hash__(self) -> int:
+        return hash(self.url)
+
+    def __truediv__(self, name: str) -> "Location":
+        if self.is_local:
+            return Location(os.path.join(self.url, name))
+        base, mark, query = self.url.partition("?")
+        return Location(f"{base.rstrip('/')}/{name}{mark}{query}")
+
+    @property
+    def name(self) -> str:
+        return str(self).rstrip("/").rpartition("/")[2]
+
+    def absolute(self) -> "Location":
+        """The same place, for a process with another working directory."""
+        return Location(os.path.abspath(self.url)) if self.is_local else self
+
+    @property
+    def fs(self) -> Any:
+        """The fsspec file system."""
+        return self._resolve()[0]
+
+    @property
+    def path(self) -> str:
+        """The path on this machine, or within `fs`."""
+        return self.url if self.is_local else self._resolve()[1]
+
+    def _resolve(self) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        url, options = self.url, dict[str, Any]()
+        if url.startswith(("s3://", "s3a://")):
+            options["use_listings_cache"] = False  # other processes write here too
+            if user := _USER.search(url):
+                key, _, secret = user[0][:-1].partition(":")
+                options |= {"key": unquote(key), "secret": unquote(secret)}
+                url = _USER.sub("", url)
+        try:
+            fs, path = url_to_fs(url, **options)
+        except (ImportError, ValueError) as error:
+            remedy = " Run: pip install 'thdpack[s3]'" if options else ""
+            raise ThdpackError(f"Cannot open {self}: {redact(str(error))}.{remedy}") from None
+        return fs, path
+
+    @contextlib.contextmanager
+    def _remote(self) -> Iterator[tuple[Any, str]]:
+        """Each store has exceptions of its own. Raise all as OSError, without credentials."""
+        fs, path = self._resolve()
+        try:
+            yield fs, path
+        except Exception as error:
+            kinds = (FileNotFoundError, FileExistsError, PermissionError)
+            kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
+            raise kind(f"{self}: {type(error).__name__}: {redact(str(error))}") from None
+
+    def exists(self) -> bool:
+        if self.is_local:
+            return os.path.lexists(self.url)
+        with self._remote() as (fs, path):
+            return bool(fs.exists(path))
+
+    def size(self) -> int:
+        if self.is_local:
+            return os.path.getsize(self.url)
+        with self._remote() as (fs, path):
+            return int(fs.size(path))
+
+    def names(self) -> list[str]:
+        """What this folder holds, sorted; nothing if it does not exist."""
+        try:
+            if self.is_local:
+                return sorted(os.listdir(self.url))
+            with self._remote() as (fs, path):
+                found = fs.ls(path, detail=False)
+        except FileNotFoundError:
+            return []
+        own = path.rstrip("/")
+        return sorted({p.rstrip("/").rpartition("/")[2] for p in found if p != f"{own}/"})
+
+    def open(self) -> IO[bytes]:
+        """Open for reading."""
+        if self.is_local:
+            return open(self.url, "rb")
+        with self._remote() as (fs, path):
+            file: IO[bytes] = fs.open(path, "rb")
+            return file
+
+    def read(self, start: int | None = None, stop: int | None = None) -> bytes:
+        """The whole file, or a range of it in one request."""
+        if start is not None and start == stop:
+            return b""
+        if self.is_local:
+            with self.open() as file:
+                file.seek(start or 0)
+                return file.read(-1 if stop is None else stop - (start or 0))
+        with self._remote() as (fs, path):
+            return bytes(fs.cat_file(path, start=start, end=stop))
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """Write a file that appears whole and durable, or not at all."""
+        if not self.is_local:
+            with tempfile.TemporaryDirectory(prefix="thdpack-") as folder:
+                with open(local := os.path.join(folder, "upload"), "wb") as file:
+                    yield file
+                with self._remote() as (fs, path):
+                    fs.put_file(local, path)
+            return
+        folder = self._make_parent()
+        temporary = os.path.join(folder, f".{self.name}.{uuid.uuid4().hex[:12]}.tmp")
+        try:
+            with open(temporary, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, self.url)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            raise
+        _sync_folder(folder)
+
+    def write(self, data: bytes) -> None:
+        with self.writing() as file:
+            file.write(data)
+
+    def create(self, data: bytes) -> None:
+        """Write a small file, or raise FileExistsError: of several writers, one wins."""
+        if self.is_local:
+            self._make_parent()
+            with open(self.url, "xb") as file:
+                file.write(data)
+            return
+        with self._remote() as (fs, path):
+            fs.pipe_file(path, data, mode="create")
+
+    def publish(self, target: "Location") -> None:
+        """Make this file appear whole at `target`, in the same store, and leave it here too."""
+        if not self.is_local:
+            with self._remote() as (fs, path):
+                fs.cp_file(path, target.path)
+            return
+        folder = target._make_parent()
+        link = f"{self.url}.{uuid.uuid4().hex[:12]}.tmp"
+        try:
+            os.link(self.url, link)
+            os.replace(link, target.url)
+        except OSError:  # no hard links here, or another device
+            with self.open() as source, target.writing() as file:
+                shutil.copyfileobj(source, file, 1 << 22)
+        finally:
+            Location(link).remove()
+        _sync_folder(folder)
+
+    def remove(self) -> None:
+        """Delete this file or folder if it exists. A link is removed, never followed."""
+        with contextlib.suppress(FileNotFoundError):
+            if not self.is_local:
+                with self._remote() as (fs, path):
+                    # `rm` would take brackets in the path for a pattern.
+                    for file in fs.find(path):
+                        fs.rm_file(file)
+            elif os.path.isdir(self.url) and not os.path.islink(self.url):
+                shutil.rmtree(self.url)
+            else:
+                os.unlink(self.url)
+
+    def _make_parent(self) -> str:
+        folder = os.path.dirname(self.url) or "."
+        os.makedirs(folder, exist_ok=True)
+        return folder
+
+
+def _sync_folder(folder: str) -> None:
+    with contextlib.suppress(OSError):  # some file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

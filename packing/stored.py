@@ -1,0 +1,76 @@
+"""Files that a manifest names: written with a checksum, and checked against it when read."""
+
+import contextlib
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import xxhash
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.storage import Location
+
+_SAFE_NAME = re.compile(r"(shards/)?[A-Za-z0-9][A-Za-z0-9._-]*")
+_REMEDY = "Copy the dataset again, or rebuild it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredFile:
+    file: str  # relative to the dataset's folder
+    bytes: int
+    checksum: str  # XXH3, 128 bits
+
+    def __post_init__(self) -> None:
+        if not _SAFE_NAME.fullmatch(self.file):
+            raise ValueError(f"{self.file!r} is outside the dataset's folder or is no plain name")
+
+
+class ChecksumWriter:
+    """Passes bytes on to a file, and describes them afterwards."""
+
+    closed = False
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._hash, self._size = file, xxhash.xxh3_128(), 0
+
+    def write(self, data: Any) -> int:
+        self._hash.update(data)
+        self._size += (written := self._file.write(data))
+        return written
+
+    def stored_as(self, stem: str, suffix: str) -> StoredFile:
+        """The name holds the checksum, so that a new build never replaces a file in use."""
+        checksum = self._hash.hexdigest()
+        name = f"{stem}-{checksum[:12]}{suffix}"
+        return StoredFile(file=name, bytes=self._size, checksum=checksum)
+
+
+@contextlib.contextmanager
+def checksummed(location: Location) -> Iterator[ChecksumWriter]:
+    with location.writing() as file:
+        yield ChecksumWriter(file)
+
+
+def read_checked(location: Location, stored: StoredFile) -> mmap.mmap | bytes:
+    """Map a local file or download a remote one, and refuse it unless it is what was stored."""
+    try:
+        if (size := location.size()) != stored.bytes:
+            fault = "is cut short" if size < stored.bytes else "is too long"
+            raise ThdpackError(f"{location} {fault}: {size} bytes, not {stored.bytes}. {_REMEDY}")
+        data: mmap.mmap | bytes
+        if location.is_local and size:
+            descriptor = os.open(location.path, os.O_RDONLY)
+            try:
+                data = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+            finally:
+                os.close(descriptor)
+        else:
+            data = location.read()
+    except FileNotFoundError:
+        raise ThdpackError(f"{location} is missing. {_REMEDY}") from None
+    if xxhash.xxh3_128_hexdigest(data) != stored.checksum:  # type: ignore[arg-type, unused-ignore]
+        raise ThdpackError(f"{location} is damaged: its checksum is not the manifest's. {_REMEDY}")
+    return data
