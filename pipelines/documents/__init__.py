@@ -1,0 +1,20 @@
+"""Rows to documents: token ids and loss masks for text, token rows, conversations and pairs."""
+
+from thdpack.pipelines.documents.detection import detect
+from thdpack.pipelines.documents.encoded import Encoded
+from thdpack.pipelines.documents.encoder import Encoder
+from thdpack.pipelines.documents.formats import FORMATS, TARGETS, RowFormat, RowOptions
+from thdpack.pipelines.documents.tokenizer.loading import load_tokenizer
+from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
+
+__all__ = [
+    "FORMATS",
+    "TARGETS",
+    "Encoded",
+    "Encoder",
+    "RowFormat",
+    "RowOptions",
+    "TokenizerSpec",
+    "detect",
+    "load_tokenizer",
+]

@@ -1,0 +1,1 @@
+"""Conversations: messages, chat templates, and where the assistant speaks."""

@@ -1,0 +1,184 @@
+"""Recognizes a source's format from its first rows, and never guesses between two."""
+
+from dataclasses import dataclass, replace
+
+import xxhash
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.pipelines.documents.fields import listing, optional, plain_name
+from thdpack.pipelines.documents.formats import RowFormat, RowOptions
+from thdpack.pipelines.documents.token_rows import TOKEN_FIELDS
+from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
+from thdpack.pipelines.rows import Row
+
+_CHAT_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_FLAGS = "--text-field, --messages-field, or --prompt-field and --completion-field"
+
+
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    """One way to read rows: an entry of FORMATS, and the fields that it needs."""
+
+    shape: str
+    fields: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.shape} ({listing(self.fields)})"
+
+
+_USUAL = (
+    _Reading("tokens", ("input_ids",)),
+    _Reading("text", ("text",)),
+    _Reading("chat", ("messages",)),
+    _Reading("chat", ("conversations",)),
+    _Reading("chat", ("conversation",)),
+    _Reading("alpaca", ("instruction", "output")),
+    _Reading("alpaca", ("instruction", "response")),
+    _Reading("pairs", ("prompt", "completion")),
+    _Reading("pairs", ("prompt", "response")),
+    _Reading("pairs", ("question", "answer")),
+)
+
+
+def detect(sample: list[Row], options: RowOptions, tokenizer: TokenizerSpec | None) -> RowFormat:
+    """The format of rows like these. The error for no format, or two, lists the fields found."""
+    found = list(dict.fromkeys(name for row in sample for name in row))
+    reading = _named(options) or _recognized(sample, found, options.format)
+    spellings = {plain_name(name): name for name in reversed(found)}
+    missing = [name for name in reading.fields if plain_name(name) not in spellings]
+    if sample and missing:
+        raise ThdpackError(
+            f"The rows have no field {listing(missing)}. Fields found: {listing(found)}. "
+            f"Name the right ones with {_FLAGS}."
+        )
+
+    def spelled(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(
+            name if name in found else spellings.get(plain_name(name), name) for name in names
+        )
+
+    reading = replace(reading, fields=spelled(reading.fields))
+    row_format = _describe(reading, sample, options, tokenizer)
+    return replace(row_format, fields=spelled(row_format.fields))
+
+
+def _named(options: RowOptions) -> _Reading | None:
+    if options.text_field is not None:
+        reading, fits = _Reading("text", (options.text_field,)), ["text"]
+    elif options.messages_field is not None:
+        reading, fits = _Reading("chat", (options.messages_field,)), ["chat"]
+    elif options.prompt_field is not None and options.completion_field is not None:
+        shape = "alpaca" if options.format == "alpaca" else "pairs"
+        reading = _Reading(shape, (options.prompt_field, options.completion_field))
+        fits = ["pairs", "alpaca", "chat"]
+    else:
+        return None
+    if options.format not in (None, *fits):
+        raise ThdpackError(
+            f"--format is {options.format}, but the fields named are for {reading}. Give just one."
+        )
+    return reading
+
+
+def _recognized(sample: list[Row], found: list[str], wanted: str | None) -> _Reading:
+    names = set(map(plain_name, found))
+    present = [reading for reading in _USUAL if names.issuperset(reading.fields)]
+    filled = [
+        reading
+        for reading in present
+        if any(optional(row, reading.fields[0]) is not None for row in sample)
+    ]
+    readings = filled or present
+    if wanted is not None:
+        two_fields = [r for r in readings if len(r.fields) == 2 and wanted in ("chat", "pairs")]
+        readings = [reading for reading in readings if reading.shape == wanted] or two_fields
+    if len(readings) == 1 or (readings and readings[0].shape == "tokens"):
+        return readings[0]
+    if readings:
+        problem = f"The rows could be read as {' or as '.join(map(str, readings))}"
+        remedy = f"Choose with --format, {_FLAGS}."
+    else:
+        problem = f"The rows have none of the usual fields{f' for {wanted}' if wanted else ''}"
+        remedy = f"Name the right ones with {_FLAGS}."
+    raise ThdpackError(f"{problem}. Fields found: {listing(found)}. {remedy}")
+
+
+def _describe(
+    reading: _Reading, sample: list[Row], options: RowOptions, tokenizer: TokenizerSpec | None
+) -> RowFormat:
+    shape, names = reading.shape, reading.fields
+    if shape == "tokens":
+        seen = [
+            name for name in TOKEN_FIELDS if any(optional(row, name) is not None for row in sample)
+        ]
+        description = f"token ids in {listing(seen or names)}"
+        return RowFormat(
+            kind=shape, shape=shape, fields=TOKEN_FIELDS, description=description, masked=True
+        )
+    if tokenizer is None:
+        raise ThdpackError(
+            f"The rows are {reading}, which needs a tokenizer. Give --tokenizer a Hub name, a "
+            "folder, or `bytes`."
+        )
+    if shape == "text":
+        return RowFormat(kind=shape, shape=shape, fields=names, description=f"text in {names[0]!r}")
+
+    values = [optional(row, names[0]) for row in sample]
+    first = next((value[0] for value in values if isinstance(value, list) and value), None)
+    if shape == "chat":
+        label = (
+            "ShareGPT conversations" if isinstance(first, dict) and "from" in first else "messages"
+        )
+    else:
+        label = "Alpaca instructions" if shape == "alpaca" else "prompt/completion pairs"
+    row_format = RowFormat(
+        kind="chat" if shape == "chat" else "pairs",
+        shape=shape,
+        fields=(
+            *names,
+            *(("input", "context", "history") if shape == "alpaca" else ()),
+            *_CHAT_EXTRAS,
+            *_MEDIA,
+        ),
+        description=f"{label} in {listing(names)}",
+        masked=True,
+        targets=options.targets,
+    )
+    asked = options.format == "chat" or options.chat_template is not None
+    if (
+        asked
+        or shape == "chat"
+        or first is not None
+        or (shape == "alpaca" and tokenizer.chat_template)
+    ):
+        return _with_template(row_format, options, tokenizer)
+    how = "in Alpaca's own prompt" if shape == "alpaca" else "joined as they are"
+    return replace(
+        row_format, description=f"{row_format.description}, {how}, with no chat template"
+    )
+
+
+def _with_template(
+    row_format: RowFormat, options: RowOptions, tokenizer: TokenizerSpec
+) -> RowFormat:
+    own = options.chat_template is None
+    template = tokenizer.chat_template if own else options.chat_template
+    if not own and not template:
+        raise ThdpackError("The file given as --chat-template is empty. Give a Jinja template.")
+    if not template:
+        raise ThdpackError(
+            f"The rows are {row_format.description}, but the tokenizer {tokenizer.name} has no "
+            "chat template. Use a chat model's tokenizer, or give --chat-template FILE."
+        )
+    tool_template = tokenizer.tool_template if own else None
+    both = template + (tool_template or "")
+    whose = "the tokenizer's" if own else "the given"
+    return replace(
+        row_format,
+        description=f"{row_format.description}, through {whose} chat template",
+        template=template,
+        tool_template=tool_template,
+        template_hash=xxhash.xxh3_128_hexdigest(both.encode(errors="replace")),
+        uses_date="strftime_now" in both,
+    )

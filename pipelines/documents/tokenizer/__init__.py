@@ -1,0 +1,1 @@
+"""Tokenizers: finding their files, reading them as transformers does, and running them."""
