@@ -4,16 +4,16 @@ T is the pack size and N the number of documents in the pack.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from thdpack.packing.pack import Pack
+from thdpack.packing.pack import IGNORE_INDEX, Pack
 
-IGNORE_INDEX = -100
+__all__ = ["FILLER", "IGNORE_INDEX", "Batch"]
+
 FILLER = -1
 
 
@@ -34,13 +34,13 @@ class Batch:
     def from_pack(cls, pack: Pack, number: int) -> Self:
         """Copy a stored pack, so that the batch outlives the shard's memory map."""
         return cls(
-            input_ids=_copy(pack.input_ids, np.int64),
-            labels=_copy(pack.labels(), np.int64),
-            position_ids=_copy(pack.position_ids(), np.int64),
-            real_mask=_copy(pack.real_mask(), np.bool_),
-            cu_seqlens=_copy(pack.cu_seqlens, np.int32),
-            cu_seqlens_padded=_copy(pack.cu_seqlens_padded, np.int32),
-            max_seqlen=int(pack.max_seqlen),
+            input_ids=torch.from_numpy(pack.input_ids.astype(np.int64)),
+            labels=torch.from_numpy(pack.labels()),
+            position_ids=torch.from_numpy(pack.position_ids()),
+            real_mask=torch.from_numpy(pack.real_mask()),
+            cu_seqlens=torch.from_numpy(pack.cu_seqlens.copy()),
+            cu_seqlens_padded=torch.from_numpy(pack.cu_seqlens_padded.copy()),
+            max_seqlen=pack.max_seqlen,
             pack=number,
         )
 
@@ -69,13 +69,22 @@ class Batch:
     def pin_memory(self) -> Self:
         return self._map(lambda tensor: tensor.pin_memory())
 
+    def __reduce__(self) -> tuple[Any, Any]:
+        # Between processes torch spends a file descriptor on each CPU tensor, and the steps that a
+        # DataLoader has in flight would use them all up.
+        values = {
+            name: value.numpy() if torch.is_tensor(value) and value.is_cpu else value
+            for name, value in vars(self).items()
+        }
+        return _from_arrays, (values,)
+
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
         changed: dict[str, Any] = {
-            name: change(value) for name, value in values.items() if torch.is_tensor(value)
+            name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)
         }
         return replace(self, **changed)
 
 
-def _copy(array: NDArray[Any], dtype: type[np.generic]) -> torch.Tensor:
-    return torch.from_numpy(np.array(array, dtype=dtype))
+def _from_arrays(values: dict[str, Any]) -> Batch:
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    return Batch(**values | {name: torch.from_numpy(array) for name, array in arrays.items()})

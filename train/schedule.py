@@ -1,0 +1,120 @@
+"""Which packs form each step: a function of the data, the order's settings and the step's number.
+
+An epoch permutes the shards, takes them a group at a time and permutes the packs of each group.
+Shards are already a global shuffle, so this mixes well and reads only a few files at once. Finding
+any step costs one permutation of the shards and one of a group, however many steps came before.
+
+Saved states depend on this order, so it must never change. It draws from `RandomState`, whose
+stream numpy has frozen; that of `Generator` may differ between releases.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thdpack.packing.balance import group_steps, pack_cost
+from thdpack.packing.errors import ThdpackError
+
+GROUP_SHARDS = 4
+MAX_BALANCE_WINDOW = 1024
+
+_SHARDS, _PACKS, _STEPS = range(3)  # the random streams
+
+Numbers = NDArray[np.int64]
+
+
+def check_number(name: str, value: object, least: int, most: int | None = None) -> None:
+    if type(value) is not int or value < least or (most is not None and value > most):
+        wanted = f"of {least} or more" if most is None else f"from {least} to {most}"
+        raise ThdpackError(f"{name} is {value!r}; give a whole number {wanted}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """All that decides, with the data, which packs form a step. No topology is among it."""
+
+    global_batch: int
+    seed: int = 0
+    shuffle: bool = True
+    balance_window: int = 1
+
+    def __post_init__(self) -> None:
+        check_number("global_batch", self.global_batch, 1)
+        check_number("seed", self.seed, 0, 2**64 - 1)
+        check_number("balance_window", self.balance_window, 1, MAX_BALANCE_WINDOW)
+
+    @property
+    def window_packs(self) -> int:
+        return self.global_batch * self.balance_window
+
+
+class Schedule:
+    """Steps are numbered from 0 through all epochs. An epoch's last step may be short."""
+
+    def __init__(self, shard_starts: Numbers, index: NDArray[np.void], order: Order) -> None:
+        self._shard_starts, self._index, self._order = shard_starts, index, order
+        self.steps_per_epoch = -(-len(index) // order.global_batch)
+        self._epoch = functools.lru_cache(2)(self._make_epoch)
+        self._group = functools.lru_cache(2)(self._make_group)
+        self._window = functools.lru_cache(1)(self._make_window)
+
+    def packs(self, step: int) -> Numbers:
+        epoch, window, place = self._locate(step)
+        start = place * self._order.global_batch
+        return self._window(epoch, window)[start : start + self._order.global_batch]
+
+    def shards(self, step: int, epochs: int | None) -> list[int]:
+        """The shards that this step's window draws on, then the group that comes next."""
+        epoch, window, _ = self._locate(step)
+        shards, groups = self._epoch(epoch)[0], self._groups_of(epoch, window)
+        wanted: list[int] = shards[
+            groups.start * GROUP_SHARDS : (groups.stop + 1) * GROUP_SHARDS
+        ].tolist()
+        if groups.stop * GROUP_SHARDS >= len(shards) and epoch + 1 != epochs:
+            wanted += self._epoch(epoch + 1)[0][:GROUP_SHARDS].tolist()
+        return wanted
+
+    def _locate(self, step: int) -> tuple[int, int, int]:
+        epoch, within = divmod(step, self.steps_per_epoch)
+        return epoch, *divmod(within, self._order.balance_window)
+
+    def _groups_of(self, epoch: int, window: int) -> range:
+        start = window * self._order.window_packs
+        last = min(start + self._order.window_packs, len(self._index)) - 1
+        first, final = self._epoch(epoch)[1].searchsorted((start, last), side="right").tolist()
+        return range(first - 1, final)
+
+    def _make_epoch(self, epoch: int) -> tuple[Numbers, Numbers]:
+        """The shards in this epoch's order, and the place in the epoch where each group starts."""
+        shards = np.arange(len(self._shard_starts) - 1)
+        if self._order.shuffle:
+            self._random(_SHARDS, epoch, 0).shuffle(shards)
+        sizes = np.diff(self._shard_starts)[shards]
+        return shards, (np.cumsum(sizes) - sizes)[::GROUP_SHARDS].copy()
+
+    def _make_group(self, epoch: int, group: int) -> Numbers:
+        shards = self._epoch(epoch)[0][group * GROUP_SHARDS : (group + 1) * GROUP_SHARDS]
+        packs = np.concatenate([np.arange(*self._shard_starts[k : k + 2]) for k in shards])
+        if self._order.shuffle:
+            self._random(_PACKS, epoch, group).shuffle(packs)
+        return packs
+
+    def _make_window(self, epoch: int, window: int) -> Numbers:
+        order, starts, parts = self._order, self._epoch(epoch)[1], []
+        for group in self._groups_of(epoch, window):
+            start = window * order.window_packs - int(starts[group])
+            parts.append(self._group(epoch, group)[max(start, 0) : start + order.window_packs])
+        packs = np.concatenate(parts)
+        if order.balance_window > 1:
+            rows = self._index[packs]
+            costs = pack_cost(rows["real_tokens"], rows["attention_cost"])
+            packs = packs[
+                group_steps(costs, order.global_batch, self._random(_STEPS, epoch, window))
+            ]
+        return packs
+
+    def _random(self, stream: int, epoch: int, number: int) -> np.random.RandomState:
+        key = (self._order.seed, stream, epoch, number)
+        return np.random.RandomState([word for part in key for word in divmod(part, 2**32)])

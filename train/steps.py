@@ -1,0 +1,127 @@
+"""Read one data-parallel rank's share of any step, by its number."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+from thdpack.packing.balance import deal, pack_cost
+from thdpack.packing.cache import CachedDataset
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.shard import Shard
+from thdpack.train.batch import Batch
+from thdpack.train.schedule import GROUP_SHARDS, Order, Schedule, check_number
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimizer step. The three counts are of the whole step, over all ranks."""
+
+    number: int  # from 0, through all epochs
+    epoch: int
+    batches: list[Batch]  # this rank's; fillers make it equally long on every rank
+    rows: int  # padding included, fillers not
+    real_tokens: int
+    target_tokens: int  # divide the summed loss by this
+
+    def pin_memory(self) -> Self:
+        return replace(self, batches=[batch.pin_memory() for batch in self.batches])
+
+
+class StepReader:
+    """Holds open only the shards near the last step read, and opens the next ones in threads."""
+
+    def __init__(
+        self, dataset: CachedDataset, order: Order, dp_rank: int, dp_size: int, epochs: int | None
+    ) -> None:
+        check_number("dp_size", dp_size, 1)
+        check_number("dp_rank", dp_rank, 0, dp_size - 1)
+        if epochs is not None:
+            check_number("epochs", epochs, 1)
+        if not len(dataset):
+            raise ThdpackError(f"{dataset.location} holds no packs. Build it from more data.")
+        if dataset.cache:
+            dataset.cache.require(_working_bytes(dataset, order), "the shards in use at one time")
+        self._dataset, self._order, self._epochs = dataset, order, epochs
+        self._dp_rank, self._dp_size = dp_rank, dp_size
+        self._schedule = Schedule(dataset.shard_starts, dataset.index, order)
+        self.steps_per_epoch = self._schedule.steps_per_epoch
+        self._start()
+
+    def __reduce__(self) -> tuple[Any, Any]:
+        return StepReader, (self._dataset, self._order, self._dp_rank, self._dp_size, self._epochs)
+
+    def _start(self) -> None:
+        self._process = os.getpid()
+        self._openers = ThreadPoolExecutor(GROUP_SHARDS, thread_name_prefix="thdpack-shards")
+        self._shards: dict[int, Future[Shard]] = {}
+
+    def read(self, number: int) -> Step:
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._start()
+        self._hold(self._schedule.shards(number, self._epochs))
+        packs = self._schedule.packs(number)
+        rows = self._dataset.index[packs]
+        shares = deal(pack_cost(rows["real_tokens"], rows["attention_cost"]), self._dp_size)
+        batches = [self._batch(pack) for pack in packs[shares[self._dp_rank]].tolist()]
+        pack_size = self._dataset.layout.pack_size
+        batches += [Batch.filler(pack_size) for _ in range(max(map(len, shares)) - len(batches))]
+        return Step(
+            number=number,
+            epoch=number // self.steps_per_epoch,
+            batches=batches,
+            rows=len(packs) * pack_size,
+            real_tokens=int(rows["real_tokens"].sum()),
+            target_tokens=int(rows["target_tokens"].sum()),
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree on for a step's number to mean the same packs."""
+        fingerprint = self._dataset.manifest.fingerprint
+        return {"version": STATE_VERSION, "fingerprint": fingerprint, **asdict(self._order)}
+
+    def check_identity(self, state: Mapping[str, Any]) -> None:
+        for name, own in self.identity().items():
+            if name not in state:
+                raise ThdpackError(f"The saved state has no {name!r}. Pass what state_dict() gave.")
+            if state[name] != own:
+                remedy = {
+                    "version": "Upgrade thdpack.",
+                    "fingerprint": "It was saved on other data: resume on that, or start afresh.",
+                }.get(name, "Resume with the saved value: another would repeat or skip packs.")
+                raise ThdpackError(
+                    f"The saved state's {name} is {state[name]!r}, and this loader's "
+                    f"({self._dataset.location}) is {own!r}. {remedy}"
+                )
+
+    def close(self) -> None:
+        if self._dataset.cache:
+            self._dataset.cache.cancel()
+        self._openers.shutdown(cancel_futures=True)
+        self._shards = {}
+
+    def _hold(self, wanted: list[int]) -> None:
+        for shard in self._shards.keys() - set(wanted):
+            self._shards.pop(shard).cancel()
+        for shard in wanted:
+            if shard not in self._shards:
+                self._shards[shard] = self._openers.submit(self._dataset.open_shard, shard)
+
+    def _batch(self, pack: int) -> Batch:
+        starts = self._dataset.shard_starts
+        number = int(starts.searchsorted(pack, side="right")) - 1
+        opening = self._shards[number]
+        if opening.done() and opening.exception():  # it failed earlier; the cause may have passed
+            opening = self._shards[number] = self._openers.submit(self._dataset.open_shard, number)
+        return Batch.from_pack(opening.result()[pack - int(starts[number])], pack)
+
+
+def _working_bytes(dataset: CachedDataset, order: Order) -> int:
+    """At most a window, the group at each of its ends, the group fetched ahead and the index."""
+    shards = dataset.manifest.shards
+    window = order.window_packs * max(-(-shard.bytes // shard.packs) for shard in shards)
+    groups = 3 * GROUP_SHARDS * max(shard.bytes for shard in shards)
+    return min(window + groups, sum(s.bytes for s in shards)) + dataset.manifest.index.bytes
