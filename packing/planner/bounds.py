@@ -6,7 +6,9 @@ from thdpack.packing.planner.histogram import Histogram, running_sum
 
 
 def counting_bound(histogram: Histogram) -> int:
-    return max(_by_volume(histogram), _by_pieces(histogram), _by_limit(histogram))
+    return max(
+        _by_volume(histogram), _by_pieces(histogram), _by_rounding(histogram), _by_limit(histogram)
+    )
 
 
 def _by_volume(histogram: Histogram) -> int:
@@ -22,6 +24,16 @@ def _by_volume(histogram: Histogram) -> int:
 def _by_pieces(histogram: Histogram) -> int:
     """A pack holds at most capacity // size documents of that size or more."""
     return int((-(-np.cumsum(histogram.counts) // (histogram.capacity // histogram.sizes))).max())
+
+
+def _by_rounding(histogram: Histogram) -> int:
+    """Fekete and Schepers: a pack holds at most k of its own (k + 1)-ths, each rounded down."""
+    bound = 0
+    for k in range(1, 9):
+        parts, extra = np.divmod((k + 1) * histogram.sizes, histogram.capacity)
+        weights = parts * np.where(extra == 0, k, k + 1)
+        bound = max(bound, -(-int((weights * histogram.counts).sum()) // (k * (k + 1))))
+    return bound
 
 
 def _by_limit(histogram: Histogram) -> int:

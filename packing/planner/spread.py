@@ -1,0 +1,87 @@
+"""Deal documents over a given number of packs, so that the long ones end up apart.
+
+Worst-fit decreasing does the dealing, a round of packs at a time. It evens out both the packs'
+attention costs and their numbers of documents, but leaves ragged ends, so the shortest documents
+are held back and placed by best fit, or failing that by exact fill.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from thdpack.packing.planner.best_fit import best_fit
+from thdpack.packing.planner.exact_fill import top_up
+from thdpack.packing.planner.histogram import Assignment, Histogram, Ints, count_packs, running_sum
+
+_HELD_BACK = (64, 16, 4)  # one part in so many of all units, attempt by attempt
+_ROUNDS = 1024
+_PACK_BITS = 32
+_PACK_MASK = 2**_PACK_BITS - 1
+
+
+def spread(histogram: Histogram, packs: int, work: int) -> Assignment | None:
+    """A plan of at most `packs` packs with the long documents apart, if one is found."""
+    sizes = histogram.ranked_sizes()
+    volumes = np.cumsum(sizes)
+    dealt = [
+        int(volumes.searchsorted(volumes[-1] - volumes[-1] // part)) + 1 for part in _HELD_BACK
+    ]
+    del volumes
+    head = _worst_fit(sizes[: dealt[0]], packs, histogram)
+    for count in sorted({min(count, len(head)) for count in dealt}, reverse=True):
+        rest, rooms, held = _after(head[:count], sizes, histogram)
+        if not len(rest.sizes):
+            return head
+        if count_packs(tail := best_fit(rest, rooms, held)) <= packs:
+            return np.concatenate([head[:count], tail])
+        affordable = rest.documents + 8 * packs < work
+        if affordable and (exact := top_up(rest, rooms, held, work)) is not None:
+            return np.concatenate([head[:count], exact])
+    return None
+
+
+def deal_all(histogram: Histogram, packs: int) -> Assignment:
+    """Deal for as long as documents fit in `packs` packs. The rest may have to open more."""
+    sizes = histogram.ranked_sizes()
+    head = _worst_fit(sizes, packs, histogram)
+    rest, rooms, held = _after(head, sizes, histogram)
+    return np.concatenate([head, best_fit(rest, rooms, held)]) if len(rest.sizes) else head
+
+
+def _after(head: Assignment, sizes: Ints, histogram: Histogram) -> tuple[Histogram, Ints, Ints]:
+    """The documents that follow `head`, and the room and the documents in each of its packs."""
+    left = histogram.counts - np.diff(np.minimum(running_sum(histogram.counts), len(head)))
+    rest = replace(histogram, sizes=histogram.sizes[left > 0], counts=left[left > 0])
+    loads = np.bincount(head, sizes[: len(head)]).astype(np.int64)
+    return rest, histogram.capacity - loads, np.bincount(head)
+
+
+def _worst_fit(sizes: Ints, packs: int, histogram: Histogram) -> Assignment:
+    """The packs of the first documents, up to one that fits nowhere."""
+    capacity, limit = histogram.capacity, histogram.limit
+    assignment = np.empty(len(sizes), np.int32)
+    held = np.zeros(packs, np.int64)
+    queue = np.arange(packs)  # (load, pack) as one number, ascending
+    done = 0
+    for _ in range(_ROUNDS + 2 * (limit or 0)):
+        if done == len(sizes) or not len(queue):
+            break
+        # A round serves every pack that is within one document of the emptiest.
+        size, least = int(sizes[done]), int(queue[0]) >> _PACK_BITS
+        below = min(least + size, capacity - size + 1)
+        served = min(int(queue.searchsorted(below << _PACK_BITS)), len(sizes) - done)
+        if not served:
+            break
+        chosen = queue[:served] & _PACK_MASK
+        assignment[done : done + served] = chosen
+        moved = served + queue[served:].searchsorted((below + size) << _PACK_BITS)
+        queue[:served] += sizes[done : done + served] << _PACK_BITS
+        done += served
+        closed = 0
+        if limit is not None:
+            held[chosen] += 1
+            full = np.flatnonzero(held[chosen] == limit)
+            queue[full], closed = -1, len(full)
+        queue[:moved].sort()
+        queue = queue[closed:]
+    return assignment[:done]
