@@ -33,6 +33,12 @@ class BackendSetup:
     head_dim: int
     options: Mapping[str, str] = field(default_factory=dict)
 
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy a CPU tensor to the device without waiting for the work queued there."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
     def refuse_unknown_options(self, backend: str, *known: str) -> None:
         """Refuse a `--backend-option` that this back end would otherwise ignore."""
         for key in self.options:

@@ -1,0 +1,73 @@
+"""How the built-in back end splits documents of any length over C ranks.
+
+Tokens are numbered through the pack's documents, padding left out. A long document's body is
+cut into 2C equal pieces, and rank r takes pieces r and 2C-1-r, which evens out the causal
+triangle. What remains is cheap: short documents, and the first `length % 2C` tokens of long
+ones. These heads form one stream, cut into C equal runs. So all ranks hold equally many rows,
+whatever the alignment, and the ranks' query-key pairs add up to the documents' triangles.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+# A kernel pays for a whole tile on any piece, so shorter pieces gain nothing.
+_SHORTEST_PIECE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segments:
+    """Runs of tokens. Run i is [starts[i], stops[i]), in a document that begins at firsts[i]."""
+
+    firsts: Indices
+    starts: Indices
+    stops: Indices
+
+    def queries(self) -> Indices:
+        return ranges(self.starts, self.stops)
+
+    def keys(self) -> Indices:
+        return ranges(self.firsts, self.stops)
+
+
+def ranges(starts: Indices, stops: Indices) -> Indices:
+    """Concatenate `arange(start, stop)` for each pair."""
+    lengths = stops - starts
+    shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return np.arange(lengths.sum(), dtype=np.int64) + shifts
+
+
+def split_documents(lengths: Indices, cp_size: int) -> list[Segments]:
+    """Each rank's segments, none of them empty.
+
+    Tokens from `lengths.sum()` on are spare: a last document that brings the total to a
+    positive multiple of `cp_size`.
+    """
+    total = int(lengths.sum())
+    lengths = np.append(lengths, -total % cp_size if total else cp_size)
+    firsts = np.cumsum(lengths) - lengths
+    pieces = lengths // (2 * cp_size)
+    pieces[(pieces < _SHORTEST_PIECE) | (cp_size == 1)] = 0
+    heads = lengths - 2 * cp_size * pieces
+    bodies = firsts + heads
+
+    # Dealt round by length, each run of the stream gets the same mix of lengths.
+    by_length = np.argsort(heads, kind="stable")
+    stream = np.concatenate([by_length[rank::cp_size] for rank in range(cp_size)])
+    offsets = np.empty_like(heads)
+    offsets[stream] = np.cumsum(heads[stream]) - heads[stream]
+    run = int(heads.sum()) // cp_size
+
+    def segments(rank: int) -> Segments:
+        early, late = bodies + rank * pieces, bodies + (2 * cp_size - 1 - rank) * pieces
+        head_start = firsts + np.clip(rank * run - offsets, 0, heads)
+        head_stop = firsts + np.clip((rank + 1) * run - offsets, 0, heads)
+        starts = np.stack([head_start, early, late], axis=1).ravel()
+        stops = np.stack([head_stop, early + pieces, late + pieces], axis=1).ravel()
+        kept = stops > starts
+        return Segments(firsts=np.repeat(firsts, 3)[kept], starts=starts[kept], stops=stops[kept])
+
+    return [segments(rank) for rank in range(cp_size)]

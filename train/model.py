@@ -1,0 +1,132 @@
+"""A Hugging Face causal language model, run on one rank's rows of a pack."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.train.attention import PackAttention
+from thdpack.train.backends.protocol import Backend, BackendSetup, PackPlan
+from thdpack.train.batch import IGNORE_INDEX, Batch
+from thdpack.train.loss import summed_cross_entropy
+from thdpack.train.router import Router
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalPack:
+    """This rank's rows of a pack, on the device."""
+
+    plan: PackPlan
+    input_ids: torch.Tensor  # int64 [T_local]
+    position_ids: torch.Tensor  # int64 [T_local]
+    real_mask: torch.Tensor  # bool [T_local]
+    target_rows: torch.Tensor  # int64 [targets], or one stand-in if there is no target
+    labels: torch.Tensor  # int64, as long as target_rows
+    has_targets: bool
+    pack_tokens: int  # the whole pack's real tokens
+
+
+class PackSums(NamedTuple):
+    """One rank's part of a pack's sums. The last two are None without a router."""
+
+    loss: torch.Tensor
+    router_loss: torch.Tensor | None
+    expert_tokens: torch.Tensor | None
+
+
+class PackedModel(torch.nn.Module):
+    """The decoder and the loss as one module, so that FSDP keeps the head whole for both."""
+
+    def __init__(
+        self,
+        causal_lm: Any,
+        backend: Backend[Any],
+        setup: BackendSetup,
+        *,
+        router: Router | None,
+        loss_chunk: int,
+    ) -> None:
+        super().__init__()
+        self.causal_lm = causal_lm
+        self.router = router
+        self._backend = backend
+        self._setup = setup
+        self._loss_chunk = loss_chunk
+        in_decoder = set(causal_lm.get_decoder().modules())
+        self._head_modules = [m for m in causal_lm.modules() if m not in in_decoder]
+
+    def prepare(self, batch: Batch) -> LocalPack:
+        """Plan a pack and start copying this rank's rows. Nothing here waits for the device."""
+        plan = self._backend.plan(batch)
+        real = batch.real_mask[plan.rows] & (plan.rows >= 0)
+        labels = torch.where(real, batch.labels[plan.rows], IGNORE_INDEX)
+        targets = (labels != IGNORE_INDEX).nonzero().squeeze(1)
+        # A rank without targets must still run the same backward pass as its peers.
+        scored = targets if len(targets) else torch.zeros(1, dtype=torch.int64)
+        upload = self._setup.upload
+        return LocalPack(
+            plan=plan,
+            # The pad id, and a position deep in the tail, may lie outside the model's tables.
+            input_ids=upload(torch.where(real, batch.input_ids[plan.rows], 0)),
+            position_ids=upload(torch.where(real, batch.position_ids[plan.rows], 0)),
+            real_mask=upload(real),
+            target_rows=upload(scored),
+            labels=upload(labels[scored].clamp(min=0)),
+            has_targets=len(targets) > 0,
+            pack_tokens=int(batch.cu_seqlens[-1]),
+        )
+
+    def forward(self, pack: LocalPack) -> PackSums:
+        decoded = self._decode(pack)
+        loss = summed_cross_entropy(
+            functools.partial(self._logits, type(decoded)),
+            list(dict.fromkeys(p for m in self._head_modules for p in m.parameters(False))),
+            decoded.last_hidden_state.squeeze(0).index_select(0, pack.target_rows),
+            pack.labels,
+            self._loss_chunk,
+        )
+        loss = loss * pack.has_targets
+        if self.router is None or not decoded.router_logits:
+            return PackSums(loss, None, None)
+        routed = self.router.measure(
+            decoded.router_logits, pack.real_mask, pack.pack_tokens, self._setup.cp_group
+        )
+        return PackSums(loss, *routed)
+
+    def _decode(self, pack: LocalPack) -> Any:
+        attention = PackAttention(self._backend, pack.plan)
+        decoded = self.causal_lm.get_decoder()(
+            input_ids=pack.input_ids.unsqueeze(0),
+            position_ids=pack.position_ids.unsqueeze(0),
+            use_cache=False,
+            return_dict=True,
+            output_router_logits=self.router is not None,
+            pack_attention=attention,
+        )
+        layers = self.causal_lm.config.num_hidden_layers
+        if attention.calls < layers:
+            raise ThdpackError(
+                f"Only {attention.calls} of the {layers} layers of "
+                f"{type(self.causal_lm).__name__} attend through AttentionInterface. The others "
+                "would mix a pack's documents. Choose a model such as Llama, Qwen3 or Qwen3-MoE."
+            )
+        return decoded
+
+    def _logits(self, output_type: Any, hidden: torch.Tensor) -> torch.Tensor:
+        """Run the model's own forward with the decoder's answer given.
+
+        Models scale, cap or transform around their head in code that has no other entry.
+        """
+        hidden = hidden.unsqueeze(0)
+        decoder = self.causal_lm.get_decoder()
+        decoder.forward = lambda *_, **__: output_type(last_hidden_state=hidden)
+        try:
+            answer = self.causal_lm(
+                inputs_embeds=hidden, return_dict=True, output_router_logits=False
+            )
+        finally:
+            del decoder.forward
+        logits: torch.Tensor = answer.logits.squeeze(0)
+        return logits

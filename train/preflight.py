@@ -1,0 +1,86 @@
+"""What can be settled and refused before torch, the back end or the model is loaded."""
+
+from dataclasses import replace
+
+from thdpack.packing.dataset import Dataset
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.manifest import VALIDATION
+from thdpack.train.launch import given_world_size
+from thdpack.train.options import TrainOptions
+from thdpack.train.run_folder import RunFolder
+
+
+def resolve(options: TrainOptions) -> TrainOptions:
+    """Take the back end, CP size and ranks from the dataset where they are not given."""
+    dataset = Dataset(options.dataset)
+    backend = options.backend or dataset.layout.backend
+    cp_size = options.cp_size or dataset.layout.cp_size
+    dataset.require(backend, cp_size)
+    if options.out is not None:
+        RunFolder(options.out).check(resume=options.resume)
+    return replace(
+        options,
+        backend=backend,
+        cp_size=cp_size,
+        nproc=_count_ranks(options, cp_size),
+        eval_dataset=_eval_dataset(options, dataset, backend, cp_size),
+    )
+
+
+def needless_padding(dataset: Dataset, backend: str, cp_size: int) -> str | None:
+    """The cost of alignment that Magi does not need, if there is any."""
+    totals, layout = dataset.manifest.totals, dataset.layout
+    if backend != "magi" or not totals.alignment_padding:
+        return None
+    remedy = (
+        f"Repack it, without tokenizing again:\n  {dataset.repack_command(backend, cp_size)}"
+        if layout.align == 1
+        else f"Unless you need --align {layout.align}, repack it for magi without that flag."
+    )
+    return (
+        f"magi needs no alignment, but the data is aligned to {layout.alignment}. That padding "
+        f"takes {totals.alignment_padding / (totals.packs * layout.pack_size):.1%} of the rows; "
+        f"without it a step would hold {totals.alignment_padding / totals.real:.1%} more real "
+        f"tokens. {remedy}"
+    )
+
+
+def _count_ranks(options: TrainOptions, cp_size: int) -> int:
+    started = given_world_size()
+    if started and options.nproc not in (None, started):
+        raise ThdpackError(
+            f"--nproc is {options.nproc}, but {started} ranks are already started (WORLD_SIZE). "
+            "Leave --nproc out under torchrun."
+        )
+    ranks = started or options.nproc or cp_size
+    if ranks % cp_size:
+        origin = "--cp-size" if options.cp_size else "The dataset's CP size"
+        raise ThdpackError(
+            f"{origin} is {cp_size}, which does not divide the {ranks} rank(s). "
+            f"Start a multiple of {cp_size} ranks (--nproc), or pass another --cp-size."
+        )
+    return ranks
+
+
+def _eval_dataset(
+    options: TrainOptions, dataset: Dataset, backend: str, cp_size: int
+) -> str | None:
+    path = options.eval_dataset
+    if path is None and dataset.manifest.validation:
+        path = f"{options.dataset.rstrip('/')}/{VALIDATION}"
+    if path is None:
+        if options.eval_every or options.eval_steps:
+            raise ThdpackError(
+                "--eval-every and --eval-steps need data to evaluate on, and "
+                f"{dataset.location} has no validation split. Name a dataset with --eval."
+            )
+        return None
+    held_out = Dataset(path)
+    held_out.require(backend, cp_size)
+    ours, theirs = dataset.manifest.tokenizer, held_out.manifest.tokenizer
+    if ours and theirs and ours.hash != theirs.hash:
+        raise ThdpackError(
+            f"--eval {held_out.location} was made with the tokenizer {theirs.name}, and the "
+            f"training data with another ({ours.name}). Build both with the same --tokenizer."
+        )
+    return path
