@@ -1,0 +1,144 @@
+"""Time a back end's `attend` against the bare library's call, forward and backward.
+
+    python benchmarks/attention.py
+    torchrun --nproc-per-node 8 benchmarks/attention.py --cp-size 8
+
+Both calls get the same tensors and take turns; a time is the median over the rounds, summed over
+the packs. Bare TE gets the pack's own boundaries, without the rounding that thdpack adds.
+"""
+
+import statistics
+import time
+
+import click
+import torch
+import torch.distributed as dist
+from gpu_workloads import TABLE_HELP, WORKLOADS, draw_lengths
+
+from thdpack.packing.layout import Layout
+from thdpack.packing.planner import plan_packs
+from thdpack.train.backends import load_backend
+from thdpack.train.doctor.comparison import batch_of
+from thdpack.train.doctor.self_test import trial_setup
+from thdpack.train.ranks import join_ranks
+
+VARIANTS = {
+    "te-folded": ("te", {"mode": "folded"}),
+    "te-exact": ("te", {"mode": "exact"}),
+    "magi": ("magi", {}),
+}
+SCALE = 128**-0.5
+
+
+def bare_te(setup, batch, plan):
+    from transformer_engine.pytorch import DotProductAttention
+
+    module = DotProductAttention(
+        setup.heads,
+        setup.head_dim,
+        num_gqa_groups=setup.kv_heads,
+        qkv_format="thd",
+        attn_mask_type="padding_causal",
+    )
+    if setup.cp_group is not None:
+        ranks = dist.get_process_group_ranks(setup.cp_group)
+        module.set_context_parallel_group(setup.cp_group, ranks, torch.cuda.Stream(), "p2p")
+    padded = batch.cu_seqlens_padded.to(setup.device)
+    real = batch.cu_seqlens.to(setup.device) if plan.pad_between_seqs else padded
+    return lambda q, k, v: module(
+        q,
+        k,
+        v,
+        cu_seqlens_q=real,
+        cu_seqlens_kv=real,
+        cu_seqlens_q_padded=padded,
+        cu_seqlens_kv_padded=padded,
+        max_seqlen_q=batch.max_seqlen,
+        max_seqlen_kv=batch.max_seqlen,
+        pad_between_seqs=plan.pad_between_seqs,
+    )
+
+
+def bare_magi(setup, batch, plan):
+    from magi_attention.api import calc_attn
+
+    return lambda q, k, v: calc_attn(q, k, v, plan.key)[0]
+
+
+def draw_packs(workload, layout, count, table):
+    lengths = draw_lengths(
+        workload, tokens=32 * layout.pack_size, longest=layout.pack_size, table=table
+    )
+    plan = plan_packs(lengths, layout, 0)
+    return [
+        batch_of(
+            lengths[plan.order[plan.offsets[pack] : plan.offsets[pack + 1]]].tolist(),
+            pack_size=layout.pack_size,
+            alignment=layout.alignment,
+        )
+        for pack in range(count)
+    ]
+
+
+def time_pack(name, backend, setup, batch, rounds):
+    """Seconds for our call, the bare one, and planning."""
+    start = time.perf_counter()
+    plan = backend.plan(batch)
+    planning = time.perf_counter() - start
+    q, k, v, dout = (
+        torch.randn(len(plan.rows), heads, setup.head_dim, device=setup.device, dtype=setup.dtype)
+        for heads in (setup.heads, setup.kv_heads, setup.kv_heads, setup.heads)
+    )
+    inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
+    bare = (bare_te if name == "te" else bare_magi)(setup, batch, plan)
+    calls = [lambda q, k, v: backend.attend(q, k, v, plan, SCALE), bare]
+    times = [[], []]
+    for turn in [0, 1, 1, 0] * rounds:
+        for _ in range(2):  # the first lets TE select its kernel, as an earlier layer would have
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            out = calls[turn](*inputs)
+            torch.autograd.grad(out, inputs, dout.view(out.shape))
+            torch.cuda.synchronize()
+        times[turn].append(time.perf_counter() - start)
+    return *map(statistics.median, times), planning
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--variant", "variants", type=click.Choice(VARIANTS), multiple=True, help="[default: all]"
+)
+@click.option("--pack-size", default=32768, show_default=True)
+@click.option("--cp-size", default=1, show_default=True)
+@click.option("--align", default=16, show_default=True, help="For TE; 16 serves CP 8.")
+@click.option("--packs", default=4, type=click.IntRange(1, 32), show_default=True)
+@click.option("--rounds", default=5, show_default=True)
+@click.option("--lengths-table", type=click.Path(exists=True), help=TABLE_HELP)
+def main(variants, pack_size, cp_size, align, packs, rounds, lengths_table):
+    with join_ranks(cp_size=cp_size, device="cuda") as ranks:
+        say = print if ranks.rank == 0 else lambda line: None
+        say(f"{torch.cuda.get_device_name()}, CP size {cp_size}, {pack_size} rows; ms a pack")
+        say(f"{'lengths':<13}{'back end':<11}{'thdpack':>9}{'bare':>9}{'ratio':>8}{'plan':>8}")
+        for workload in WORKLOADS:
+            for variant in variants or VARIANTS:
+                name, options = VARIANTS[variant]
+                setup = trial_setup(ranks, options, heads=32, kv_heads=4)
+                backend = load_backend(name, setup)
+                layout = Layout(
+                    backend=name,
+                    cp_size=cp_size,
+                    pack_size=pack_size,
+                    align=align if name == "te" else 1,
+                )
+                batches = draw_packs(workload, layout, packs, lengths_table)
+                times = [time_pack(name, backend, setup, batch, rounds) for batch in batches]
+                ours, bare, _ = (1000 * sum(column) / packs for column in zip(*times, strict=True))
+                plan = 1000 * statistics.median(each[2] for each in times)
+                say(
+                    f"{workload:<13}{variant:<11}{ours:>9.2f}{bare:>9.2f}"
+                    f"{ours / bare:>8.3f}{plan:>8.1f}"
+                )
+
+
+if __name__ == "__main__":
+    main()

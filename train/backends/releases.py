@@ -1,0 +1,49 @@
+"""How Transformer Engine and MagiAttention are installed, and which releases go together."""
+
+import re
+from types import ModuleType
+
+Version = tuple[int, ...]
+
+TE_INSTALL = 'pip install --no-build-isolation "thdpack[te]"'
+MAGI_INSTALL = (
+    "git clone --recursive --branch v1.1.1 https://github.com/SandAI-org/MagiAttention.git"
+    " && cd MagiAttention && pip install -r requirements.txt debugpy"
+    " && pip install --no-build-isolation ."
+)
+MAGI_PLACEHOLDER = (
+    "The installed magi-attention is the empty placeholder from PyPI, not MagiAttention. "
+    f"Replace it with: pip uninstall -y magi-attention && {MAGI_INSTALL}"
+)
+
+
+def parse_version(text: str) -> Version:
+    """The leading numbers: "2.21.0+3f2a" is (2, 21, 0), and a text without any is ()."""
+    found = re.match(r"v?(\d+(?:\.\d+)*)", text)
+    return tuple(map(int, found[1].split("."))) if found else ()
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def te_problem(te: Version, cudnn: Version) -> str | None:
+    """What is known to go wrong in THD with this TE on the cuDNN that it loaded, and the remedy."""
+    if te < (2, 17, 1):
+        return (
+            f"Transformer Engine {dotted(te)} is older than 2.17.1, the oldest supported release. "
+            'Upgrade with: pip install --no-build-isolation "transformer-engine[pytorch]>=2.20.2"'
+        )
+    needed = (9, 18) if te >= (2, 20, 2) else (9, 22)
+    if cudnn >= needed:
+        return None
+    upgrade = ", or upgrade Transformer Engine to 2.20.2" if cudnn >= (9, 18) else ""
+    return (
+        f"Transformer Engine {dotted(te)} loaded cuDNN {dotted(cudnn)}, but its THD backward pass "
+        f"needs {dotted(needed)} or later. Set CUDNN_HOME to a newer cuDNN{upgrade}."
+    )
+
+
+def is_magi_placeholder(package: ModuleType) -> bool:
+    """PyPI's `magi-attention` imports without an error and holds nothing but a version."""
+    return not hasattr(package, "functional")

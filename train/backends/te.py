@@ -1,0 +1,192 @@
+"""Transformer Engine's `DotProductAttention` in THD, over a CP group.
+
+Shapes are those of `protocol`; N is the pack's documents. Padding is described in one of two ways:
+
+    mode     cu_seqlens   cu_seqlens_padded   pad_between_seqs
+    folded   padded       padded              False    padding comes last, so causality hides it
+    exact    real         padded              True     TE skips padding; its rows are undefined
+
+The flag is always stated. Up to 2.17.1 TE's own guess misses a pack's tail padding, and real
+boundaries without the flag give wrong results and no error.
+"""
+
+import warnings
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from thdpack.packing.cp_partition import te_rows
+from thdpack.packing.errors import ThdpackError, require
+from thdpack.packing.layout import TE_DOCUMENT_LIMIT
+from thdpack.train.backends.protocol import BackendSetup, PackPlan
+from thdpack.train.backends.releases import TE_INSTALL, parse_version, te_problem
+from thdpack.train.batch import Batch
+
+# The first of each is the default.
+MODES = ("folded", "exact")
+CP_COMMS = ("p2p", "a2a", "all_gather")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TePlan(PackPlan):
+    """The boundaries are those of the whole pack, on the device."""
+
+    cu_seqlens: torch.Tensor  # int32 [N' + 1], where N' >= N counts empty documents at the end
+    cu_seqlens_padded: torch.Tensor  # int32 [N' + 1]
+    max_seqlen: int
+    real_mask: torch.Tensor | None  # bool [T_local, 1, 1], in exact mode
+
+    @property
+    def pad_between_seqs(self) -> bool:
+        return self.real_mask is not None
+
+
+class TeBackend:
+    def __init__(self, setup: BackendSetup, te: ModuleType) -> None:
+        """`te` is the module `transformer_engine.pytorch`."""
+        setup.refuse_unknown_options("te", "mode", "cp_comm")
+        self._setup = setup
+        self._te = te
+        self._mode = _choice(setup, "mode", MODES)
+        self._cp_comm = _choice(setup, "cp_comm", CP_COMMS)
+        self._modules: dict[float, Any] = {}  # by softmax scale, which TE fixes at construction
+        if self._cp_comm == "a2a" and setup.kv_heads % setup.cp_size:
+            raise ThdpackError(
+                f"--backend-option cp_comm=a2a splits heads over the CP ranks, but the model's "
+                f"{setup.kv_heads} key heads do not divide by --cp-size {setup.cp_size}. "
+                "Use cp_comm=p2p."
+            )
+
+    def plan(self, batch: Batch) -> TePlan:
+        setup = self._setup
+        rows = torch.from_numpy(te_rows(batch.cu_seqlens_padded, setup.cp_size, setup.cp_rank))
+        count = self._document_count(batch)
+        padded = setup.upload(_repeat_last(batch.cu_seqlens_padded, count + 1))
+        # A filler has no real row to hand to the kernel, so it is folded in either mode.
+        exact = self._mode == "exact" and int(batch.cu_seqlens[-1]) > 0
+        return TePlan(
+            rows=rows,
+            cu_seqlens=setup.upload(_repeat_last(batch.cu_seqlens, count + 1)) if exact else padded,
+            cu_seqlens_padded=padded,
+            max_seqlen=round_max_seqlen(batch.max_seqlen, setup.cp_size, len(batch.input_ids)),
+            real_mask=setup.upload(batch.real_mask[rows].view(-1, 1, 1)) if exact else None,
+        )
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: TePlan, scale: float
+    ) -> torch.Tensor:
+        inputs = [tensor.contiguous() for tensor in (q, k, v)]
+        if plan.real_mask is not None:
+            inputs = [_ZeroPaddingGradient.apply(tensor, plan.real_mask) for tensor in inputs]
+        out: torch.Tensor = self._module(scale)(
+            *inputs,
+            cu_seqlens_q=plan.cu_seqlens,
+            cu_seqlens_kv=plan.cu_seqlens,
+            cu_seqlens_q_padded=plan.cu_seqlens_padded,
+            cu_seqlens_kv_padded=plan.cu_seqlens_padded,
+            max_seqlen_q=plan.max_seqlen,
+            max_seqlen_kv=plan.max_seqlen,
+            pad_between_seqs=plan.pad_between_seqs,
+        ).view(q.shape)
+        return out if plan.real_mask is None else torch.where(plan.real_mask, out, 0)
+
+    def _module(self, scale: float) -> Any:
+        if scale not in self._modules:
+            setup = self._setup
+            module = self._te.DotProductAttention(
+                setup.heads,
+                setup.head_dim,
+                num_gqa_groups=setup.kv_heads,
+                qkv_format="thd",
+                attn_mask_type="padding_causal",
+                softmax_scale=scale,
+            )
+            if setup.cp_group is not None:
+                ranks = dist.get_process_group_ranks(setup.cp_group)
+                stream = torch.get_device_module(setup.device).Stream()
+                module.set_context_parallel_group(setup.cp_group, ranks, stream, self._cp_comm)
+            self._modules[scale] = module
+        return self._modules[scale]
+
+    def _document_count(self, batch: Batch) -> int:
+        """The count that TE is told: rounded up, but within what its CP kernels take."""
+        documents = len(batch.cu_seqlens) - 1
+        if self._setup.cp_size == 1:
+            return round_document_count(documents)
+        limit = TE_DOCUMENT_LIMIT // 2 if self._cp_comm == "all_gather" else TE_DOCUMENT_LIMIT
+        if documents > limit:
+            raise ThdpackError(
+                f"Pack {batch.pack} holds {documents} documents, but Transformer Engine takes at "
+                f"most {limit} with cp_comm={self._cp_comm}. "
+                f"Build the data with --max-documents {limit}."
+            )
+        return min(round_document_count(documents), limit)
+
+
+class _ZeroPaddingGradient(torch.autograd.Function):
+    """The identity, but for gradients on padding, where TE may leave anything, NaN included."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, real_mask: torch.Tensor) -> torch.Tensor:
+        ctx.real_mask = real_mask
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.where(ctx.real_mask, gradient, 0), None
+
+
+def round_document_count(documents: int) -> int:
+    """32, then powers of two up to 512, then multiples of 512.
+
+    TE selects a kernel for each new count, and on recent cuDNN builds a graph for it too. On older
+    cuDNN it rounds to these same steps itself, so the empty documents add no work there.
+    """
+    if documents > 512:
+        return -(-documents // 512) * 512
+    return max(32, _next_power_of_two(documents))
+
+
+def round_max_seqlen(max_seqlen: int, cp_size: int, pack_size: int) -> int:
+    """One of a few upper bounds on the longest slot, each of which TE can cut into 2C pieces."""
+    pieces = 2 * cp_size
+    return min(pack_size, pieces * _next_power_of_two(max(32, -(-max_seqlen // pieces))))
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _repeat_last(boundaries: torch.Tensor, length: int) -> torch.Tensor:
+    return torch.cat([boundaries, boundaries[-1:].expand(length - len(boundaries))])
+
+
+def _choice(setup: BackendSetup, key: str, choices: tuple[str, ...]) -> str:
+    value = setup.options.get(key, choices[0])
+    if value not in choices:
+        raise ThdpackError(
+            f"--backend-option {key} is {value!r}. Choose one of: {', '.join(choices)}."
+        )
+    return value
+
+
+def create(setup: BackendSetup) -> TeBackend:
+    if setup.device.type != "cuda" or setup.dtype == torch.float32:
+        raise ThdpackError(
+            f"The te back end needs an NVIDIA GPU and --dtype bfloat16, but this run is on "
+            f"{setup.device.type} in {setup.dtype}. The same data trains with --backend torch."
+        )
+    te = require("transformer_engine.pytorch", TE_INSTALL)
+    release = require("transformer_engine", TE_INSTALL).__version__
+    if problem := te_problem(parse_version(release), te.get_cudnn_version()):
+        warnings.warn(problem, stacklevel=2)
+    gathers = setup.cp_size > 1 and setup.options.get("cp_comm") == "all_gather"
+    if gathers and parse_version(release) < (2, 18):
+        raise ThdpackError(
+            "--backend-option cp_comm=all_gather needs Transformer Engine 2.18 or later, "
+            f"but {release} is installed. Upgrade it, or use cp_comm=p2p."
+        )
+    return TeBackend(setup, te)

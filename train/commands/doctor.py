@@ -1,0 +1,99 @@
+"""`thdpack doctor`."""
+
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from thdpack.packing.errors import ThdpackError, require
+from thdpack.packing.printable import printable
+from thdpack.train.backends import BACKENDS
+
+if TYPE_CHECKING:
+    from thdpack.train.doctor.self_test import SelfTest
+
+
+@click.command("doctor")
+@click.option("--self-test", is_flag=True, help="Check each back end against the reference.")
+@click.option(
+    "--backend",
+    "named",
+    type=click.Choice(BACKENDS),
+    multiple=True,
+    help="Test this back end, and fail if it cannot run.  [default: all that can run here]",
+)
+@click.option("--cp-size", type=click.IntRange(min=1), help="Test at this CP size.  [default: 1]")
+@click.option(
+    "--backend-option", "options", multiple=True, metavar="KEY=VALUE", help="As for `train`."
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86_400),
+    default=900,
+    show_default=True,
+    metavar="SECONDS",
+    help="End a test that hangs. Magi may first compile for minutes.",
+)
+def command(
+    self_test: bool,
+    named: tuple[str, ...],
+    cp_size: int | None,
+    options: tuple[str, ...],
+    timeout: int,
+) -> None:
+    """Report the GPU, torch, cuDNN, Transformer Engine and MagiAttention, and test them.
+
+    The exit status is 1 if a combination is known to be bad or a test fails. --backend and
+    --cp-size imply --self-test. Ranks share GPUs if there are too few, and use the CPU if
+    there is none.
+
+    \b
+    Examples:
+      thdpack doctor
+      thdpack doctor --self-test --cp-size 8
+      thdpack doctor --backend te --cp-size 4 --backend-option cp_comm=a2a
+      torchrun --nnodes 2 --nproc-per-node 8 ... -m thdpack doctor --cp-size 16
+    """
+    from thdpack.train.doctor.inventory import TORCH_INSTALL, take_inventory
+
+    if options and len(named) != 1:
+        raise ThdpackError("--backend-option is for one back end. Name it with --backend.")
+    parsed = dict(option.partition("=")[::2] for option in options)
+    components = take_inventory()
+    for component in components:
+        _say(f"{component.name:<20}{component.found}")
+    relevant = [each for each in components if not named or each.backend in named]
+    problems = [each for each in relevant if each.problem]
+    for component in problems:
+        _say(f"\nProblem with {component.name}: {component.problem}")
+    passed = not problems
+    if self_test or named or cp_size:
+        require("torch", TORCH_INSTALL)
+        from thdpack.train.doctor.self_test import SelfTest
+
+        for name in named or [each.backend for each in relevant if each.backend and each.usable]:
+            passed &= _test(SelfTest(backend=name, cp_size=cp_size or 1, options=parsed), timeout)
+    if not passed:
+        raise click.exceptions.Exit(1)
+
+
+def _test(test: "SelfTest", timeout: int) -> bool:
+    from thdpack.train.doctor.self_test import run_self_test
+
+    _say(f"\nSelf-test of {test.backend} at CP size {test.cp_size}: largest errors")
+    try:
+        comparisons = run_self_test(test, timeout=timeout)
+    except ThdpackError as error:
+        _say(f"  FAILED  {error}")
+        return False
+    for pack, comparison in comparisons.items():
+        _say(f"  {'FAILED' if comparison.faults else 'ok':<8}{pack:<16}{comparison}")
+        for fault in comparison.faults:
+            _say(f"{'':<10}{fault}")
+    return not any(comparison.faults for comparison in comparisons.values())
+
+
+def _say(text: str) -> None:
+    """Under torchrun every rank runs this command, and the first speaks for all."""
+    if os.environ.get("RANK", "0") == "0":
+        click.echo(printable(text, keep="\n"))
