@@ -1,0 +1,118 @@
+"""Arrow record batches as rows, for Parquet, Arrow files and `datasets` alike."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.pipelines.rows import Row, RowError
+from thdpack.pipelines.sources import limits
+from thdpack.pipelines.sources.opaque import Opaque
+
+
+def rows_in(batch: Any, columns: Mapping[str, int]) -> Iterator[list[Row | RowError]]:
+    """Convert the chosen columns, about a megabyte at a time."""
+    if batch.num_rows == 0:
+        return
+    arrays = [batch.column(at) for at in columns.values()]
+    for array in arrays:
+        array.validate(full=True)  # offsets from a file must not lead outside their buffers
+    pending = [(0, batch.num_rows)]
+    while pending:
+        start, count = pending.pop()
+        slices = [array.slice(start, count) for array in arrays]
+        size = sum(map(_decoded_bytes, slices))
+        if count > 1 and (size > 2 * limits.BATCH_BYTES or count > limits.BATCH_ROWS):
+            pending += [(start + count // 2, count - count // 2), (start, count // 2)]
+        elif size > limits.ROW_BYTES:
+            yield [limits.row_too_large()]
+        else:
+            cells = zip(*map(_values, slices), strict=True) if slices else [()] * count
+            yield [dict(zip(columns, row, strict=True)) for row in cells]
+
+
+@contextmanager
+def damage_errors(name: object, kind: str) -> Iterator[None]:
+    """Report what pyarrow cannot read as the fault of the file."""
+    try:
+        yield
+    except ThdpackError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, EOFError) as error:
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            raise  # the storage failed, not the content
+        raise ThdpackError(
+            f"{name} is not a readable {kind} file: it is damaged, or is a cut download "
+            f"({str(error).strip()[:200]!r}). Download or copy it again."
+        ) from error
+
+
+def _decoded_bytes(array: Any) -> int:
+    if not pa.types.is_dictionary(array.type):
+        return int(array.nbytes)
+    if not _is_text(array.type.value_type):
+        return 8 * len(array)
+    import pyarrow.compute as pc
+
+    return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+
+
+def _is_text(kind: Any) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _is_list(kind: Any) -> bool:
+    types = pa.types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _values(array: Any) -> list[Any]:
+    kind = array.type
+    if _is_list(kind) and not array.null_count:
+        item = kind.value_type
+        flat = array.flatten()
+        if (pa.types.is_integer(item) or pa.types.is_boolean(item)) and not flat.null_count:
+            return _cut(flat.to_numpy(zero_copy_only=False), array)
+    try:
+        values: list[Any] = array.to_pylist()
+    except (ValueError, OverflowError, KeyError, pa.ArrowException):
+        return [Opaque(str(kind))] * len(array)  # such as dates past Python's year 9999
+    return [_parse_json(value, kind) for value in values] if _holds_json(kind) else values
+
+
+def _cut(flat: Any, lists: Any) -> list[Any]:
+    """A view of `flat` for each list."""
+    if pa.types.is_fixed_size_list(lists.type):
+        offsets = np.arange(len(lists) + 1) * lists.type.list_size
+    else:
+        offsets = lists.offsets.to_numpy()
+    return [flat[start:stop] for start, stop in pairwise((offsets - offsets[0]).tolist())]
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _holds_json(kind: Any) -> bool:
+    return _is_json(kind) or any(_holds_json(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _parse_json(value: Any, kind: Any) -> Any:
+    """Parse the parts of a value that are of Arrow's JSON type, as `datasets` stores tool calls."""
+    if value is None:
+        return None
+    if _is_json(kind):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    if pa.types.is_struct(kind):
+        return {field.name: _parse_json(value[field.name], field.type) for field in kind}
+    if _is_list(kind):
+        return [_parse_json(item, kind.value_type) for item in value]
+    return value

@@ -1,0 +1,145 @@
+"""From a source as typed to its files, each with its format."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.storage import Location
+from thdpack.pipelines.rows import InputFile
+from thdpack.pipelines.sources import compression, globbing
+from thdpack.pipelines.sources.by_products import is_by_product
+from thdpack.pipelines.sources.byte_stream import decompressed_chunks
+from thdpack.pipelines.sources.formats import all_formats, formats_by_suffix
+from thdpack.pipelines.sources.listing import (
+    Entry,
+    entries_of,
+    look_at,
+    storage_errors,
+    with_suffix,
+)
+from thdpack.pipelines.sources.saved_datasets import saved_entries
+from thdpack.pipelines.sources.signatures import refuse_binary_stand_in
+
+_UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".aria2", ".tmp")
+
+
+def find_files(source: str, *, exclude: Location | None = None) -> list[InputFile]:
+    """The data files of a file, folder, pattern or URL, in a fixed order and each once.
+
+    `exclude` is a folder to leave out wherever it lies within the source: the build's output.
+    """
+    location = Location(source)
+    named = look_at(location)
+    entries = [named] if named else globbing.matches(location) or _by_prefix(location)
+    if not entries:
+        raise ThdpackError(_not_found(location))
+    visited = set()
+    if exclude is not None and not (named and _identity(location) == _identity(exclude)):
+        visited.add(_identity(exclude))
+        if not named:
+            inside = _identity(exclude) + "/"
+            entries = [e for e in entries if not _identity(e.location).startswith(inside)]
+    files = {file.location: file for file in _walk(entries, visited)}
+    if not files:
+        raise ThdpackError(f"{location} holds no data files. {_known_suffixes()}")
+    return list(files.values())
+
+
+def _walk(entries: Iterable[Entry], visited: set[str]) -> Iterator[InputFile]:
+    for entry in entries:
+        if not entry.is_folder:
+            yield _input_file(entry)
+        elif (identity := _identity(entry.location)) not in visited:  # links may form a loop
+            visited.add(identity)
+            yield from _walk(_data_entries(entries_of(entry.location)), visited)
+
+
+def _data_entries(entries: Mapping[str, Entry]) -> list[Entry]:
+    if "manifest.json" in entries and "shards" in entries:  # a packed dataset
+        return []
+    if (saved := saved_entries(entries)) is not None:
+        return saved
+    return [entry for name, entry in entries.items() if not is_by_product(name, entries)]
+
+
+def _identity(location: Location) -> str:
+    return os.path.realpath(location.path) if location.is_local else str(location).rstrip("/")
+
+
+def _input_file(entry: Entry) -> InputFile:
+    if not entry.is_file:
+        raise ThdpackError(
+            f"{entry.location} is a broken link, a pipe or a device, and sources are read more "
+            "than once. Put the data in a file."
+        )
+    suffix = _suffix(entry.name)
+    if name := formats_by_suffix().get(suffix):
+        file = InputFile(location=entry.location, format=name, size=entry.size, stamp=entry.stamp)
+        if companion := all_formats()[name].companion:
+            return replace(file, stamp=f"{file.stamp}+{_partner(entry, suffix, companion).stamp}")
+        return file
+    for form in all_formats().values():
+        if suffix == form.companion:
+            return _input_file(_partner(entry, suffix, form.suffixes[0]))
+    return _recognized(entry, suffix)
+
+
+def _suffix(name: str) -> str:
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
+
+
+def _partner(entry: Entry, suffix: str, other: str) -> Entry:
+    if not entry.name.lower().endswith(suffix):
+        raise ThdpackError(f"{entry.location} cannot be read while compressed. Decompress it.")
+    location = with_suffix(entry.location, suffix, other)
+    partner = look_at(location)
+    if partner is None or not partner.is_file:
+        raise ThdpackError(
+            f"{entry.location} is read together with {location.name}, which is missing. "
+            "Put the two in one folder."
+        )
+    return partner
+
+
+def _recognized(entry: Entry, suffix: str) -> InputFile:
+    """Go by the content. What is still unknown may well be data, and is never passed over."""
+    if suffix in _UNFINISHED:
+        raise ThdpackError(
+            f"{entry.location} is an unfinished download, by its name. Finish it or remove it."
+        )
+    file = InputFile(location=entry.location, format="json", size=entry.size, stamp=entry.stamp)
+    with storage_errors(entry.location):
+        head = next(decompressed_chunks(file), b"")
+    if not head:
+        return file
+    refuse_binary_stand_in(head, entry.location)
+    for name, form in all_formats().items():
+        if form.recognizes(head):
+            return replace(file, format=name)
+    raise ThdpackError(
+        f"{entry.location} is in no known format. {_known_suffixes()} Rename the file if it is "
+        "one of these, or leave it out with a pattern such as 'FOLDER/*.jsonl'."
+    )
+
+
+def _by_prefix(prefix: Location) -> list[Entry]:
+    """Megatron's tools name a pair of files by their common stem."""
+    suffixes = [form.suffixes[0] for form in all_formats().values() if form.companion]
+    return [entry for suffix in suffixes if (entry := look_at(with_suffix(prefix, "", suffix)))]
+
+
+def _not_found(location: Location) -> str:
+    close: list[str] = []
+    if location.is_local and os.path.isdir(folder := os.path.dirname(location.path) or os.curdir):
+        with storage_errors(folder):
+            close = difflib.get_close_matches(location.name, os.listdir(folder)[:2000], 1, 0.8)
+    hint = f"Did you mean {close[0]}?" if close else "Check the path."
+    return f"{location} does not exist, and matches no data file as a pattern. {hint}"
+
+
+def _known_suffixes() -> str:
+    suffixes = ", ".join(sorted(formats_by_suffix()))
+    return f"These are read: {suffixes}; the text formats also with .gz, .zst, .bz2 or .xz."

@@ -1,0 +1,145 @@
+"""CSV and TSV with a header. Every cell is text: `007` and `NA` stay as they are."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.pipelines.rows import InputFile, Part, Row, RowBatch, RowError
+from thdpack.pipelines.sources import byte_stream, limits
+from thdpack.pipelines.sources.batching import Record, batch_records
+from thdpack.pipelines.sources.columns import choose_columns
+from thdpack.pipelines.sources.csv_dialect import sniff
+from thdpack.pipelines.sources.formats import Format
+from thdpack.pipelines.sources.signatures import refuse_web_page
+
+_QUOTING = 'Put the cell in double quotes, and write each quote inside it as "".'
+
+
+def _read(part: Part, fields: Sequence[str] | None) -> Iterator[RowBatch]:
+    return batch_records(_records(part.file, fields))
+
+
+def _records(file: InputFile, fields: Sequence[str] | None) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.CSV_ROW_CHARACTERS))
+    head, chunks = byte_stream.peek(byte_stream.text_chunks(file))
+    refuse_web_page(head, file.location)
+    preferred = "," if ".csv" in file.location.name.lower() else "\t"
+    dialect = sniff(head.decode(errors="replace"), fields, preferred)
+    reader = _Reader(chunks, file, dialect.separator)
+    records = reader.records(dialect.header_line)
+    header, line, _ = next(records, ([], 0, 0))
+    if isinstance(header, RowError):
+        raise ThdpackError(f"{file.location}, line {line}: {header}")
+    names = [name.strip() for name in header]
+    columns = choose_columns(names, fields, file.location)
+    named = max((at + 1 for at, name in enumerate(names) if name), default=0)
+    for cells, line, size in records:
+        if isinstance(cells, RowError):
+            yield cells, line, size
+        elif len(cells) < named or any(cell.strip() for cell in cells[len(names) :]):
+            yield _wrong_width(len(cells), len(names)), line, size
+        elif named == 1 or cells != header:  # joined files repeat their header
+            row: Row = {key: cells[at] for key, at in columns.items()}
+            if dialect.crlf:
+                row = {key: cell.replace("\r\n", "\n") for key, cell in row.items()}
+            yield row, line, size
+
+
+def _wrong_width(found: int, expected: int) -> RowError:
+    cause = "A separator" if found > expected else "A cut download, or a line break"
+    return RowError(
+        "invalid_csv",
+        f"the row has {found} cell{'s' * (found != 1)} and the header has {expected}. "
+        f"{cause} in a cell without quotes does this. {_QUOTING}",
+    )
+
+
+class _Reader:
+    """Feeds lines to the csv module, and keeps those of the current record."""
+
+    def __init__(self, chunks: Iterator[bytes], file: InputFile, separator: str) -> None:
+        self._chunks = chunks
+        self._file = file
+        self._separator = separator
+        self._held: list[str] = []
+        self._held_size = 0
+        self._line = 1  # where the current record starts
+
+    def records(self, first_line: int) -> Iterator[tuple[list[str] | RowError, int, int]]:
+        """Each record that is not blank, with its line and its size."""
+        lines = islice(self._lines(), first_line - 1, None)
+        reader = csv.reader(self._holding(lines), delimiter=self._separator, strict=True)
+        self._line = first_line
+        while True:
+            self._line += len(self._held)
+            self._held, self._held_size = [], 0
+            cells: list[str] | RowError
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                cells = self._badly_quoted(error)
+            text = "".join(self._held)
+            if text.strip(f" \t\r\n\x1a{self._separator}"):
+                yield _encoding_fault(text) or cells, self._line, len(text)
+
+    def _badly_quoted(self, error: csv.Error) -> list[str] | RowError:
+        if "end of data" in str(error):
+            raise self._fault(
+                f"a quote opens here and the file ends inside it, as a cut download does. If the "
+                f"file is whole: {_QUOTING}"
+            )
+        message = f"text follows a cell's closing quote. {_QUOTING}"
+        if len(self._held) > 1:  # where the next row starts is unknown
+            raise self._fault(message)
+        if self._separator == "\t":  # many TSV files know no quoting
+            return self._held[0].rstrip("\r\n").split("\t")
+        return RowError("invalid_csv", message)
+
+    def _holding(self, lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
+            if not self._held:
+                line = line.removeprefix("\ufeff")
+            self._held.append(line)
+            self._held_size += len(line)
+            if self._held_size > limits.CSV_ROW_CHARACTERS:
+                too_large = limits.row_too_large(limits.CSV_ROW_CHARACTERS)
+                raise self._fault(f"{too_large} A quote that is never closed does this too.")
+            yield line
+
+    def _lines(self) -> Iterator[str]:
+        stream = io.BufferedReader(_ChunkStream(self._chunks), limits.CHUNK_BYTES)
+        text = io.TextIOWrapper(stream, encoding="utf-8", errors="surrogateescape", newline="")
+        while line := text.readline(limits.CSV_ROW_CHARACTERS + 1):
+            yield line
+
+    def _fault(self, message: str) -> ThdpackError:
+        return ThdpackError(f"{self._file.location}, line {self._line}: {message}")
+
+
+class _ChunkStream(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(data), len(buffer))
+        buffer[:count], self._rest = data[:count], data[count:]
+        return count
+
+
+def _encoding_fault(text: str) -> RowError | None:
+    if "\0" in text:
+        return byte_stream.zero_bytes()
+    return byte_stream.encoding_fault(text)
+
+
+FORMAT = Format(suffixes=(".csv", ".tsv", ".tab"), read=_read)

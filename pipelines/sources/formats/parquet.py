@@ -1,0 +1,98 @@
+"""Parquet. Parts are runs of row groups, and a row group streams a few pages at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.pipelines.rows import InputFile, Part, Row, RowBatch, RowError
+from thdpack.pipelines.sources import limits
+from thdpack.pipelines.sources.batching import number_rows
+from thdpack.pipelines.sources.columns import choose_columns
+from thdpack.pipelines.sources.formats import Format
+from thdpack.pipelines.sources.grouping import group_blocks
+from thdpack.pipelines.sources.opening import open_input
+from thdpack.pipelines.sources.signatures import refuse_binary_stand_in
+
+_MAGIC = b"PAR1"
+_USUAL_EXPANSION = 3
+_MOST_ROWS = 256  # at a time: their size is known only once they are decoded
+
+
+@contextmanager
+def _opened(file: InputFile) -> Iterator[Any]:
+    import pyarrow.parquet as pq
+
+    from thdpack.pipelines.sources.arrow_rows import damage_errors
+
+    stream = open_input(file.location, file.size, request_bytes=512)  # pyarrow buffers
+    with stream, damage_errors(file.location, "Parquet"):
+        refuse_binary_stand_in(stream.read(512), file.location)
+        yield pq.ParquetFile(
+            stream,
+            buffer_size=limits.CHUNK_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+
+
+def _read(part: Part, fields: Sequence[str] | None) -> Iterator[RowBatch]:
+    return number_rows(_rows(part, fields))
+
+
+def _rows(part: Part, fields: Sequence[str] | None) -> Iterator[list[Row | RowError]]:
+    from thdpack.pipelines.sources.arrow_rows import rows_in
+
+    with _opened(part.file) as parquet:
+        names = parquet.schema_arrow.names
+        columns = choose_columns(names, fields, part.file.location)
+        wanted = [names[at] for at in columns.values()]
+        for group in range(parquet.num_row_groups)[part.start : part.stop]:
+            _check_row_size(parquet.metadata.row_group(group), wanted, part.file)
+            for batch in _batches(parquet, group, wanted):
+                found = batch.schema.names
+                yield from rows_in(batch, {k: found.index(names[at]) for k, at in columns.items()})
+
+
+def _batches(parquet: Any, group: int, columns: list[str]) -> Iterator[Any]:
+    """Start with one row and adapt: a page can repeat a huge value in a few bytes."""
+    rows = 0
+    for batch in parquet.iter_batches(1, row_groups=[group], columns=columns, use_threads=False):
+        fitting = batch.num_rows * limits.BATCH_BYTES // max(batch.nbytes, 1)
+        parquet.reader.set_batch_size(max(1, min(fitting, 16 * batch.num_rows, _MOST_ROWS)))
+        rows += batch.num_rows
+        yield batch
+    if columns and rows != (promised := parquet.metadata.row_group(group).num_rows):
+        raise ValueError(f"row group {group} holds {rows} of its {promised} rows")
+
+
+def _check_row_size(group: Any, columns: list[str], file: InputFile) -> None:
+    """Refuse, before decompressing it, a row group whose average row is over the limit."""
+    for chunk in map(group.column, range(group.num_columns)):
+        read = chunk.path_in_schema in columns or chunk.path_in_schema.split(".")[0] in columns
+        if read and chunk.total_uncompressed_size > max(group.num_rows, 1) * limits.ROW_BYTES:
+            raise ThdpackError(
+                f"{file.location}, column {chunk.path_in_schema!r}: {limits.row_too_large()}"
+            )
+
+
+def _split(file: InputFile, part_bytes: int) -> list[Part]:
+    if file.size * _USUAL_EXPANSION <= part_bytes:
+        return [Part(file=file, size=file.size * _USUAL_EXPANSION)]
+    with _opened(file) as parquet:
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        return group_blocks(file, enumerate(group.total_byte_size for group in groups), part_bytes)
+
+
+def _lines_before(part: Part) -> int:
+    with _opened(part.file) as parquet:
+        return sum(parquet.metadata.row_group(at).num_rows for at in range(part.start))
+
+
+FORMAT = Format(
+    suffixes=(".parquet", ".parq", ".pq"),
+    read=_read,
+    split=_split,
+    lines_before=_lines_before,
+    recognizes=lambda head: head.startswith(_MAGIC),
+)

@@ -1,0 +1,30 @@
+"""What no real input exceeds, and how much is read at a time."""
+
+from thdpack.pipelines.rows import RowError
+
+MIB = 1 << 20
+
+CHUNK_BYTES = MIB
+BATCH_BYTES = MIB
+BATCH_ROWS = 8192
+
+ROW_BYTES = 256 * MIB
+CSV_ROW_CHARACTERS = 64 * MIB  # the csv module holds four bytes for each
+
+# An Arrow record batch over the first size is read in slices. The second bounds one that cannot be.
+ARROW_SLICED_BYTES = 32 * MIB
+ARROW_BATCH_BYTES = 512 * MIB
+
+# A compressed file may grow any number of times up to FREE_BYTES, and EXPANSION times after that.
+FREE_BYTES = 320 * MIB
+EXPANSION = 1000
+BLANK_BYTES = 64 * MIB
+
+
+def row_too_large(limit: int | None = None) -> RowError:
+    """The error for a row of more than `limit` bytes, by default ROW_BYTES."""
+    return RowError(
+        "too_large",
+        f"the row is larger than the limit of {(limit or ROW_BYTES) / MIB:g} MiB. "
+        "Cut it into several rows.",
+    )
