@@ -1,0 +1,123 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from gloo_ranks import on_ranks
+from hypothesis import given
+from hypothesis import strategies as st
+
+from thdpack.packing.dataset import Dataset
+from thdpack.train.backends import load_backend
+from thdpack.train.backends.protocol import BackendSetup
+from thdpack.train.backends.torch_split import split_documents
+from thdpack.train.batch import Batch
+from thdpack.train.ranks import join_ranks
+
+HEADS, KV_HEADS, HEAD_DIM, SCALE = 4, 2, 8, 0.4
+LENGTHS = st.lists(st.integers(1, 40) | st.integers(1, 3000), max_size=12)
+
+
+def pairs(segments):
+    """The query-key pairs that a causal kernel computes."""
+    first, start, stop = segments.firsts, segments.starts, segments.stops
+    return sum(int((np.arange(a, b) - f + 1).sum()) for f, a, b in np.c_[first, start, stop])
+
+
+@given(LENGTHS, st.integers(1, 9))
+def test_each_token_is_on_one_rank_and_sees_its_own_document(lengths, cp_size):
+    split = split_documents(np.array(lengths, dtype=np.int64), cp_size)
+    held = [segments.queries() for segments in split]
+    rows, total = len(held[0]), sum(lengths)
+    assert [len(tokens) for tokens in held] == [rows] * cp_size
+    assert rows == max(1, -(-total // cp_size))
+    assert sorted(np.concatenate(held)) == list(range(rows * cp_size))
+    bounds = [0, *itertools.accumulate(lengths)]
+    first_of = np.repeat(bounds, [*lengths, rows * cp_size - total])
+    for segments in split:
+        assert (segments.stops > segments.starts).all()
+        assert (first_of[segments.starts] == segments.firsts).all()
+        assert (first_of[segments.stops - 1] == segments.firsts).all()
+
+
+@pytest.mark.parametrize("cp_size", [2, 3, 8, 16])
+@pytest.mark.parametrize(
+    "lengths",
+    [[32768], [20001, 9000, 3001, 700, 60], [698] * 46, sorted(list(range(50, 100)) * 8)],
+    ids=["one", "long-tailed", "even", "short"],
+)
+def test_cost_is_the_sum_of_the_documents_triangles_and_is_even(lengths, cp_size):
+    costs = [pairs(segments) for segments in split_documents(np.array(lengths), cp_size)]
+    spare = -sum(lengths) % cp_size
+    assert sum(costs) == sum(length * (length + 1) // 2 for length in [*lengths, spare])
+    assert max(costs) < 1.03 * np.mean(costs)
+
+
+def random_tensors(rows):
+    generator = torch.Generator().manual_seed(0)
+    heads = (HEADS, KV_HEADS, KV_HEADS, HEADS)
+    return [torch.randn(rows, h, HEAD_DIM, generator=generator, dtype=torch.float64) for h in heads]
+
+
+def attend_in_full(batch):
+    """Out, dq, dk and dv by the definition, with a mask over the whole pack."""
+    rows = len(batch.input_ids)
+    *inputs, upstream = random_tensors(rows)
+    q, k, v = (x.requires_grad_() for x in inputs)
+    slot = torch.bucketize(torch.arange(rows), batch.cu_seqlens_padded[1:], right=True)
+    visible = (slot[:, None] == slot[None, :]).tril()
+    keys, values = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, keys) * SCALE
+    out = torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values)
+    out.backward(upstream * batch.real_mask[:, None, None])
+    return [x.detach().numpy() for x in (out, q.grad, k.grad, v.grad)]
+
+
+def attend_own_rows(dataset, cp_size):
+    with join_ranks(cp_size=cp_size, device="cpu") as ranks:
+        setup = BackendSetup(
+            cp_group=ranks.cp_group,
+            cp_size=cp_size,
+            cp_rank=ranks.cp_rank,
+            device=ranks.device,
+            dtype=torch.float64,
+            heads=HEADS,
+            kv_heads=KV_HEADS,
+            head_dim=HEAD_DIM,
+        )
+    backend, results = load_backend("torch", setup), []
+    for batch in batches_of(dataset):
+        plan = backend.plan(batch)
+        *inputs, upstream = (x[plan.rows] for x in random_tensors(len(batch.input_ids)))
+        q, k, v = (x.requires_grad_() for x in inputs)
+        out = backend.attend(q, k, v, plan, SCALE)
+        out.backward(upstream)
+        tensors = [x.detach().numpy() for x in (out, q.grad, k.grad, v.grad)]
+        results.append((plan.rows.numpy(), tensors))
+    return results
+
+
+def batches_of(dataset):
+    packs = Dataset(dataset)
+    return [*(Batch.from_pack(packs[n], n) for n in range(len(packs))), Batch.filler(16)]
+
+
+@pytest.fixture(scope="module")
+def packs(make_dataset):
+    # 1101 has pieces of more than one block of queries; the last pack has one token.
+    lengths = [1101, 698, 3, 5, 1, 130, 2, 260, 1104, 1]
+    dataset = make_dataset([[1] * n for n in lengths], pack_size=1104, align=2)
+    return dataset, [(batch.real_mask, attend_in_full(batch)) for batch in batches_of(dataset)]
+
+
+@pytest.mark.parametrize("cp_size", [1, 2, 3])
+def test_output_and_gradients_on_every_real_row(packs, cp_size):
+    dataset, references = packs
+    by_pack = zip(*on_ranks(cp_size, attend_own_rows, dataset, cp_size), strict=True)
+    for (real_mask, expected), by_rank in zip(references, by_pack, strict=True):
+        held = np.concatenate([rows[rows >= 0] for rows, _ in by_rank])
+        assert sorted(held) == real_mask.nonzero().flatten().tolist()
+        for rows, tensors in by_rank:
+            for tensor, wanted in zip(tensors, expected, strict=True):
+                assert np.isfinite(tensor).all()
+                np.testing.assert_allclose(tensor[rows >= 0], wanted[rows[rows >= 0]], atol=1e-10)
