@@ -41,7 +41,7 @@ def damage_errors(name: object, kind: str) -> Iterator[None]:
     """Report what pyarrow cannot read as the fault of the file."""
     try:
         yield
-    except ThdpackError:
+    except (ThdpackError, MemoryError):
         raise
     except (pa.ArrowException, OSError, ValueError, EOFError) as error:
         if isinstance(error, OSError) and (error.errno or type(error) is not OSError):

@@ -91,6 +91,8 @@ class _Column:
         self._children = [_Column(child, buffers, null_counts) for child in _children(self._kind)]
 
     def read(self, reader: _Reader, start: int, count: int) -> Any:
+        if count < 0:
+            raise ValueError("offsets are out of order")
         if _types.is_null(self._kind) or not count:
             return pa.nulls(count, self._declared)
         valid = reader.read_bits(self._buffers[0], start, count) if self._has_nulls else None

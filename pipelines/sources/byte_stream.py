@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.pipelines.rows import InputFile, Part, RowError
@@ -11,6 +11,7 @@ from thdpack.pipelines.sources.opening import open_input
 from thdpack.pipelines.sources.signatures import refuse_if_not_text
 
 _USUAL_EXPANSION = 4
+_SAMPLE_CHUNKS = 2
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -39,6 +40,8 @@ def decompressed_chunks(file: InputFile) -> Iterator[bytes]:
     """The file's bytes, decompressed if they are compressed."""
     head, chunks = peek(stored_chunks(file))
     codec = compression.codec_of(head)
+    if not head and _named_compressed(file):
+        raise ThdpackError(f"{file.location} is empty, as a cut download is. Download it again.")
     return iter(compression.Decompression(chunks, codec, file.location)) if codec else chunks
 
 
@@ -128,7 +131,8 @@ def whole_file(file: InputFile, part_bytes: int) -> list[Part]:
     if not codec:
         return [Part(file=file, size=file.size)]
     sample = compression.Decompression(chunks, codec, file.location)
-    next(iter(sample), None)
+    for _ in islice(sample, _SAMPLE_CHUNKS):
+        pass
     return [Part(file=file, size=file.size * sample.produced // sample.consumed)]
 
 

@@ -24,7 +24,7 @@ _MAGIC = re.compile(
 )
 
 # zstd cannot be told to stop after so many bytes, so it is fed no more than can make 64 MiB.
-_FEED_BYTES = {"zstd": 2048, "gzip": 1 << 16, "bz2": 1 << 16, "xz": 1 << 16}
+_FEED_BYTES = {"zstd": 2048, "gzip": 1 << 14, "bz2": 1 << 14, "xz": 1 << 14}
 _WINDOW_BYTES = 1 << 31  # `zstd --long=31`
 
 

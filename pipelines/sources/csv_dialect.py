@@ -14,6 +14,7 @@ NO_SEPARATOR = "\x1f"
 
 _SEPARATORS = ",\t;|"
 _DECLARATION = re.compile(r'"?sep=(.)"?\s*?[\r\n]')  # Excel's
+_NAME = re.compile(r" *[^\W\d][\w ()#%./-]{0,63}")
 _USUAL_NAMES = frozenset(
     {"text", "content", "messages", "conversations", "input_ids", "prompt", "completion"}
     | {"instruction", "input", "output", "question", "answer", "response"}
@@ -24,11 +25,15 @@ _SAMPLE_ROWS = 50
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """`header_line` counts from 1. `crlf` tells that the file's every line break is CRLF."""
+    """How a table is written. `header_line` counts from 1.
+
+    `spaced` tells that a space follows each separator, and `crlf` that each line break is CRLF.
+    """
 
     separator: str
     header_line: int
-    crlf: bool
+    spaced: bool = False
+    crlf: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +48,7 @@ def sniff(head: str, fields: Sequence[str] | None, preferred: str) -> Dialect:
     """Take the separator under which the header has a wanted name and the rows have its width."""
     names = {loose(field) for field in fields} if fields else _USUAL_NAMES
     declared = _DECLARATION.match(head)
-    best: tuple[tuple[bool, bool, float], str, _Record] | None = None
+    best: tuple[tuple[bool, bool, float], str, list[_Record]] | None = None
     for separator in declared[1] if declared else dict.fromkeys(preferred + _SEPARATORS):
         records = [r for r in _records(head, separator) if not (declared and r.line == 1)]
         if not records:
@@ -53,13 +58,15 @@ def sniff(head: str, fields: Sequence[str] | None, preferred: str) -> Dialect:
         agreement = sum(_fits(record, header) for record in body) / max(len(body), 1)
         score = _has_name(header, names), header.width > 1, agreement
         if best is None or score > best[0]:
-            best = score, separator, header
+            best = score, separator, records[at:]
     crlf = head.count("\r\n") == head.count("\n") > 0
     if best is None:
-        return Dialect(separator=preferred, header_line=2 if declared else 1, crlf=crlf)
-    _, separator, header = best
+        return Dialect(separator=preferred, header_line=2 if declared else 1)
+    _, separator, (header, *body) = best
     separator = separator if header.width > 1 else NO_SEPARATOR
-    return Dialect(separator=separator, header_line=header.line, crlf=crlf)
+    after_separator = header.cells[1:] + [cell for row in body for cell in row.cells[1:2] if cell]
+    spaced = header.width > 1 and all(cell[:1] == " " for cell in after_separator or [""])
+    return Dialect(separator=separator, header_line=header.line, spaced=spaced, crlf=crlf)
 
 
 def _records(head: str, separator: str) -> list[_Record]:
@@ -84,28 +91,31 @@ def _header_position(records: list[_Record], names: Collection[str]) -> int:
     """The first record with a wanted name below any title, or else the first wide one."""
     for at, record in enumerate(records[:_TITLE_ROWS]):
         if _has_name(record, names):
-            if all(_could_be_title(above, record) for above in records[:at]):
+            under_one_word = at == 1 and len(records[0].cells) == 1
+            if under_one_word or all(_could_be_title(above, record) for above in records[:at]):
                 return at
             break
     widths = [len(record.cells) for record in records]
     usual = max(set(widths), key=lambda width: (widths.count(width), width))
     at = next(at for at, width in enumerate(widths) if width >= usual)
-    return at if at < _TITLE_ROWS and all(map(_looks_like_name, records[at].cells)) else 0
+    is_header = all(map(_looks_like_name, records[at].cells))
+    return at if is_header and at < min(_TITLE_ROWS, len(records) - 1) else 0
 
 
 def _could_be_title(record: _Record, header: _Record) -> bool:
     first = record.cells[0].strip()
     is_prose = len(record.cells) == 1 and " " in first
     is_remark = first.startswith("#") or first.endswith(":")
-    return len(record.cells) < len(header.cells) or record.blank_follows or is_prose or is_remark
+    is_sparse = sum(map(bool, record.cells)) < sum(map(bool, header.cells))
+    return is_sparse or record.blank_follows or is_prose or is_remark
 
 
 def _has_name(record: _Record, names: Collection[str]) -> bool:
-    return any(len(cell) < 200 and loose(cell) in names for cell in record.cells)
+    return any(len(cell) < 200 and loose(cell.strip(' "')) in names for cell in record.cells)
 
 
 def _looks_like_name(cell: str) -> bool:
-    return len(cell) <= 64 and "\n" not in cell and not cell.strip().isdigit()
+    return bool(_NAME.fullmatch(cell))
 
 
 def _fits(record: _Record, header: _Record) -> bool:

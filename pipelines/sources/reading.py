@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from thdpack.packing.errors import ThdpackError
 from thdpack.pipelines.rows import InputFile, Part, RowBatch
 from thdpack.pipelines.sources.formats import all_formats
 from thdpack.pipelines.sources.listing import storage_errors
@@ -16,7 +17,13 @@ def split_file(file: InputFile, part_bytes: int) -> list[Part]:
 def read_part(part: Part, fields: Sequence[str] | None = None) -> Iterator[RowBatch]:
     """Stream a part's rows. Fields other than `fields` may be left out, and are not checked."""
     with storage_errors(part.file.location):
-        yield from all_formats()[part.file.format].read(part, fields)
+        try:
+            yield from all_formats()[part.file.format].read(part, fields)
+        except MemoryError:
+            raise ThdpackError(
+                f"Memory ran out while reading {part.file.location}: a row or a block of it is "
+                "huge once decoded. Use fewer --workers, or write the file in smaller rows."
+            ) from None
 
 
 def lines_before(part: Part) -> int:

@@ -11,7 +11,7 @@ from thdpack.pipelines.rows import InputFile, Part, Row, RowBatch, RowError
 from thdpack.pipelines.sources import byte_stream, limits
 from thdpack.pipelines.sources.batching import Record, batch_records
 from thdpack.pipelines.sources.columns import choose_columns
-from thdpack.pipelines.sources.csv_dialect import sniff
+from thdpack.pipelines.sources.csv_dialect import Dialect, sniff
 from thdpack.pipelines.sources.formats import Format
 from thdpack.pipelines.sources.signatures import refuse_web_page
 
@@ -28,13 +28,17 @@ def _records(file: InputFile, fields: Sequence[str] | None) -> Iterator[Record]:
     refuse_web_page(head, file.location)
     preferred = "," if ".csv" in file.location.name.lower() else "\t"
     dialect = sniff(head.decode(errors="replace"), fields, preferred)
-    reader = _Reader(chunks, file, dialect.separator)
-    records = reader.records(dialect.header_line)
+    records = _Reader(chunks, file, dialect).records()
     header, line, _ = next(records, ([], 0, 0))
     if isinstance(header, RowError):
         raise ThdpackError(f"{file.location}, line {line}: {header}")
     names = [name.strip() for name in header]
     columns = choose_columns(names, fields, file.location)
+    if fields and names and columns.keys().isdisjoint(fields):
+        raise ThdpackError(
+            f"{file.location}, line {line}: the header has no column {fields[0]!r}, only "
+            f"{str(names)[:300]}. Rename the column, or add a header if the file has none."
+        )
     named = max((at + 1 for at, name in enumerate(names) if name), default=0)
     for cells, line, size in records:
         if isinstance(cells, RowError):
@@ -60,19 +64,22 @@ def _wrong_width(found: int, expected: int) -> RowError:
 class _Reader:
     """Feeds lines to the csv module, and keeps those of the current record."""
 
-    def __init__(self, chunks: Iterator[bytes], file: InputFile, separator: str) -> None:
+    def __init__(self, chunks: Iterator[bytes], file: InputFile, dialect: Dialect) -> None:
         self._chunks = chunks
         self._file = file
-        self._separator = separator
+        self._dialect = dialect
         self._held: list[str] = []
         self._held_size = 0
-        self._line = 1  # where the current record starts
+        self._line = dialect.header_line  # where the current record starts
 
-    def records(self, first_line: int) -> Iterator[tuple[list[str] | RowError, int, int]]:
+    def records(self) -> Iterator[tuple[list[str] | RowError, int, int]]:
         """Each record that is not blank, with its line and its size."""
-        lines = islice(self._lines(), first_line - 1, None)
-        reader = csv.reader(self._holding(lines), delimiter=self._separator, strict=True)
-        self._line = first_line
+        reader = csv.reader(
+            self._holding(islice(self._lines(), self._line - 1, None)),
+            delimiter=self._dialect.separator,
+            skipinitialspace=self._dialect.spaced,
+            strict=True,
+        )
         while True:
             self._line += len(self._held)
             self._held, self._held_size = [], 0
@@ -84,7 +91,7 @@ class _Reader:
             except csv.Error as error:
                 cells = self._badly_quoted(error)
             text = "".join(self._held)
-            if text.strip(f" \t\r\n\x1a{self._separator}"):
+            if text.strip(f" \t\r\n\x1a{self._dialect.separator}"):
                 yield _encoding_fault(text) or cells, self._line, len(text)
 
     def _badly_quoted(self, error: csv.Error) -> list[str] | RowError:
@@ -96,7 +103,7 @@ class _Reader:
         message = f"text follows a cell's closing quote. {_QUOTING}"
         if len(self._held) > 1:  # where the next row starts is unknown
             raise self._fault(message)
-        if self._separator == "\t":  # many TSV files know no quoting
+        if self._dialect.separator == "\t":  # many TSV files know no quoting
             return self._held[0].rstrip("\r\n").split("\t")
         return RowError("invalid_csv", message)
 
@@ -137,7 +144,7 @@ class _ChunkStream(io.RawIOBase):
 
 
 def _encoding_fault(text: str) -> RowError | None:
-    if "\0" in text:
+    if "\0" * 4 in text:  # a stretch of the file that was never written
         return byte_stream.zero_bytes()
     return byte_stream.encoding_fault(text)
 

@@ -27,6 +27,8 @@ from thdpack.pipelines.sources.signatures import refuse_binary_stand_in, refuse_
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_DOCUMENTS_AT_A_TIME = 1024
+_MOST_SEQUENCES = 1 << 24
 
 
 class _Index:
@@ -48,7 +50,9 @@ class _Index:
                 "tools/preprocess_data.py."
             )
         self.dtype = np.dtype(_TOKEN_TYPES[code])
-        self.documents: int = edges - 1
+        # A writer that never ended a document leaves each sequence as one, as GPTDataset reads it.
+        self._marks_documents = edges > 1
+        self.documents: int = edges - 1 if self._marks_documents else self._sequences
         self._edges_at: int = _HEADER.size + 12 * self._sequences
         end = self._edges_at + 8 * edges
         if size == end + self._sequences > end:
@@ -64,11 +68,16 @@ class _Index:
 
     def byte_edges(self, start: int, stop: int) -> list[int]:
         """Where each of these documents starts, and where the last one ends."""
-        edges = self._array(self._edges_at, "<i8", start, stop + 1)
+        edges = self._edges(start, stop + 1)
         first, last = int(edges[0]), int(edges[-1])
         in_order = 0 <= first <= last <= self._sequences and (edges[1:] >= edges[:-1]).all()
         if not in_order:
             raise self.damaged("its documents are out of order")
+        if last - first > _MOST_SEQUENCES:
+            raise ThdpackError(
+                f"{self._location}: documents {start + 1} to {stop} have {last - first:,} "
+                f"sequences, and the limit is {_MOST_SEQUENCES:,}. Write shorter documents."
+            )
         lengths = self._array(_HEADER.size, "<i4", first, last).astype(np.int64)
         ends = np.concatenate([[0], np.cumsum(lengths * self.dtype.itemsize)])
         base = self._byte_of_sequence(first)
@@ -81,8 +90,13 @@ class _Index:
             f"{self._location} is damaged, or is a cut download: {finding}. Copy it again."
         )
 
+    def _edges(self, start: int, stop: int) -> NDArray[Any]:
+        if not self._marks_documents:
+            return np.arange(start, stop)
+        return self._array(self._edges_at, "<i8", start, stop)
+
     def _edge(self, document: int) -> int:
-        edge = int(self._array(self._edges_at, "<i8", document, document + 1)[0])
+        edge = int(self._edges(document, document + 1)[0])
         if not 0 <= edge <= self._sequences:
             raise self.damaged("a document lies outside its sequences")
         return edge
@@ -124,8 +138,8 @@ def _rows(part: Part) -> Iterator[list[Row | RowError]]:
     file = part.file
     with _opened_index(file) as index, open_input(file.location, file.size) as tokens:
         stop = index.documents if part.stop is None else part.stop
-        for first in range(part.start, stop, limits.BATCH_ROWS):
-            edges = index.byte_edges(first, min(first + limits.BATCH_ROWS, stop))
+        for first in range(part.start, stop, _DOCUMENTS_AT_A_TIME):
+            edges = index.byte_edges(first, min(first + _DOCUMENTS_AT_A_TIME, stop))
             if edges[0] < 0 or edges[-1] > file.size:
                 raise index.damaged("an offset lies outside the .bin file")
             yield from _documents(tokens, edges, index.dtype)

@@ -48,7 +48,7 @@ def _rows(part: Part, fields: Sequence[str] | None) -> Iterator[list[Row | RowEr
         columns = choose_columns(names, fields, part.file.location)
         wanted = [names[at] for at in columns.values()]
         for group in range(parquet.num_row_groups)[part.start : part.stop]:
-            _check_row_size(parquet.metadata.row_group(group), wanted, part.file)
+            _check_row_size(parquet.metadata.row_group(group), part.file)
             for batch in _batches(parquet, group, wanted):
                 found = batch.schema.names
                 yield from rows_in(batch, {k: found.index(names[at]) for k, at in columns.items()})
@@ -66,14 +66,11 @@ def _batches(parquet: Any, group: int, columns: list[str]) -> Iterator[Any]:
         raise ValueError(f"row group {group} holds {rows} of its {promised} rows")
 
 
-def _check_row_size(group: Any, columns: list[str], file: InputFile) -> None:
+def _check_row_size(group: Any, file: InputFile) -> None:
     """Refuse, before decompressing it, a row group whose average row is over the limit."""
-    for chunk in map(group.column, range(group.num_columns)):
-        read = chunk.path_in_schema in columns or chunk.path_in_schema.split(".")[0] in columns
-        if read and chunk.total_uncompressed_size > max(group.num_rows, 1) * limits.ROW_BYTES:
-            raise ThdpackError(
-                f"{file.location}, column {chunk.path_in_schema!r}: {limits.row_too_large()}"
-            )
+    # Not column by column: on damaged metadata, pyarrow's `group.column` aborts the process.
+    if group.total_byte_size > max(group.num_rows, 1) * limits.ROW_BYTES:
+        raise ThdpackError(f"{file.location}: {limits.row_too_large()}")
 
 
 def _split(file: InputFile, part_bytes: int) -> list[Part]:
