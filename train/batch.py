@@ -3,12 +3,13 @@
 T is the pack size and N the number of documents in the pack.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from thdpack.packing.pack import IGNORE_INDEX, Pack
 
@@ -33,16 +34,36 @@ class Batch:
     @classmethod
     def from_pack(cls, pack: Pack, number: int) -> Self:
         """Copy a stored pack, so that the batch outlives the shard's memory map."""
-        return cls(
-            input_ids=torch.from_numpy(pack.input_ids.astype(np.int64)),
-            labels=torch.from_numpy(pack.labels()),
-            position_ids=torch.from_numpy(pack.position_ids()),
-            real_mask=torch.from_numpy(pack.real_mask()),
-            cu_seqlens=torch.from_numpy(pack.cu_seqlens.copy()),
-            cu_seqlens_padded=torch.from_numpy(pack.cu_seqlens_padded.copy()),
-            max_seqlen=pack.max_seqlen,
-            pack=number,
+        return cls.from_packs([pack], [number])[0]
+
+    @classmethod
+    def from_packs(cls, packs: Sequence[Pack], numbers: Sequence[int]) -> list[Self]:
+        """Derive the fields of several packs at once: a short one costs less than numpy's calls."""
+        joined, size = _join(packs), len(packs[0].input_ids)
+        ids, labels, positions, real = (
+            values.reshape(-1, size)
+            for values in (
+                joined.input_ids,
+                joined.labels(),
+                joined.position_ids(),
+                joined.real_mask(),
+            )
         )
+        offsets = joined.cu_seqlens_padded
+        longest = np.maximum.reduceat(np.diff(offsets), np.flatnonzero(offsets[:-1] % size == 0))
+        return [
+            cls(
+                input_ids=torch.from_numpy(ids[n]),
+                labels=torch.from_numpy(labels[n]),
+                position_ids=torch.from_numpy(positions[n]),
+                real_mask=torch.from_numpy(real[n]),
+                cu_seqlens=torch.from_numpy(pack.cu_seqlens.copy()),
+                cu_seqlens_padded=torch.from_numpy(pack.cu_seqlens_padded.copy()),
+                max_seqlen=int(longest[n]),
+                pack=numbers[n],
+            )
+            for n, pack in enumerate(packs)
+        ]
 
     @classmethod
     def filler(cls, pack_size: int) -> Self:
@@ -83,6 +104,23 @@ class Batch:
             name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)
         }
         return replace(self, **changed)
+
+
+def _join(packs: Sequence[Pack]) -> Pack:
+    """One long pack, without origins. No label crosses a seam: a first token is never a target."""
+    return Pack(
+        input_ids=np.concatenate([pack.input_ids for pack in packs], dtype=np.int64),
+        loss_mask=np.concatenate([pack.loss_mask for pack in packs]),
+        cu_seqlens=_chain([pack.cu_seqlens for pack in packs]),
+        cu_seqlens_padded=_chain([pack.cu_seqlens_padded for pack in packs]),
+        origins=packs[0].origins[:0],
+    )
+
+
+def _chain(sums: list[NDArray[np.int32]]) -> NDArray[np.int32]:
+    """Running sums that each start at 0, as one."""
+    spans = [part[1:] - part[:-1] for part in sums]
+    return np.concatenate([sums[0][:1], *spans]).cumsum(dtype=np.int32)
 
 
 def _from_arrays(values: dict[str, Any]) -> Batch:

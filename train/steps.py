@@ -11,9 +11,10 @@ from thdpack.packing.cache import CachedDataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.shard import Shard
 from thdpack.train.batch import Batch
-from thdpack.train.schedule import GROUP_SHARDS, Order, Schedule, check_number
+from thdpack.train.schedule import GROUP_SHARDS, Numbers, Order, Schedule, check_number
 
 STATE_VERSION = 1
+JOINED_ROWS = 1 << 15  # short packs become batches together, up to what fits the CPU's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ class StepReader:
         packs = self._schedule.packs(number)
         rows = self._dataset.index[packs]
         shares = deal(pack_cost(rows["real_tokens"], rows["attention_cost"]), self._dp_size)
-        batches = [self._batch(pack) for pack in packs[shares[self._dp_rank]].tolist()]
+        batches = self._batches(packs[shares[self._dp_rank]])
         pack_size = self._dataset.layout.pack_size
         batches += [Batch.filler(pack_size) for _ in range(max(map(len, shares)) - len(batches))]
         return Step(
@@ -110,13 +111,23 @@ class StepReader:
             if shard not in self._shards:
                 self._shards[shard] = self._openers.submit(self._dataset.open_shard, shard)
 
-    def _batch(self, pack: int) -> Batch:
+    def _batches(self, numbers: Numbers) -> list[Batch]:
         starts = self._dataset.shard_starts
-        number = int(starts.searchsorted(pack, side="right")) - 1
+        owners = starts.searchsorted(numbers, side="right") - 1
+        shards = {owner: self._shard(owner) for owner in set(owners.tolist())}
+        places = zip(owners.tolist(), (numbers - starts[owners]).tolist(), strict=True)
+        packs, batches = [shards[owner][place] for owner, place in places], []
+        together = max(1, JOINED_ROWS // self._dataset.layout.pack_size)
+        for start in range(0, len(packs), together):
+            part = slice(start, start + together)
+            batches += Batch.from_packs(packs[part], numbers[part].tolist())
+        return batches
+
+    def _shard(self, number: int) -> Shard:
         opening = self._shards[number]
         if opening.done() and opening.exception():  # it failed earlier; the cause may have passed
             opening = self._shards[number] = self._openers.submit(self._dataset.open_shard, number)
-        return Batch.from_pack(opening.result()[pack - int(starts[number])], pack)
+        return opening.result()
 
 
 def _working_bytes(dataset: CachedDataset, order: Order) -> int:

@@ -70,6 +70,27 @@ def test_padding_starts_no_segment(make_dataset):
     assert batch.position_ids.tolist() == list(range(103))
 
 
+@pytest.mark.parametrize("pack_size", [12, 8192, 40000])
+def test_every_batch_of_a_step_matches_its_documents(make_dataset, pack_size):
+    random = np.random.default_rng(0)
+    documents = [random.integers(0, 9, n).tolist() for n in random.integers(1, pack_size + 1, 12)]
+    path = make_dataset(documents, pack_size=pack_size, backend="te", cp_size=2, shard_packs=2)
+    (step,) = Loader(path, global_batch=12, shuffle=False, epochs=1)
+    for batch in step.batches:
+        slots = batch.cu_seqlens_padded.diff().tolist()
+        ids, labels, positions, real = [], [], [], []
+        for slot, length in zip(slots, batch.cu_seqlens.diff().tolist(), strict=True):
+            document = documents.pop(0)
+            ids += document + [0] * (slot - length)
+            labels += document[1:] + [-100] * (slot - length + 1)
+            positions += range(slot)
+            real += [True] * length + [False] * (slot - length)
+        assert (batch.input_ids.tolist(), batch.labels.tolist()) == (ids, labels)
+        assert (batch.position_ids.tolist(), batch.real_mask.tolist()) == (positions, real)
+        assert batch.max_seqlen == max(slots)
+    assert documents == []
+
+
 @pytest.mark.parametrize(("packs", "global_batch", "ranks"), [(5, 2, 2), (11, 5, 3), (3, 2, 4)])
 def test_ranks_take_equal_steps_and_see_each_pack_once(make_dataset, packs, global_batch, ranks):
     path = numbered(make_dataset, packs, shard_packs=2)

@@ -1,0 +1,42 @@
+"""A loop of your own on `thdpack.load`, stopped and resumed: python own_loop.py DATASET"""
+
+import sys
+
+import torch
+
+import thdpack
+
+
+def train(loader, model, optimizer, steps):
+    for _ in range(steps):
+        step = next(loader)
+        total = 0.0
+        for batch in step.batches:
+            logits = model(batch.input_ids)
+            loss = torch.nn.functional.cross_entropy(logits, batch.labels, reduction="sum")
+            loss = loss / max(step.target_tokens, 1)
+            loss.backward()
+            total += loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"step {step.number}: loss {total:.4f}")
+
+
+def main(path):
+    with thdpack.load(path, global_batch=2) as loader:
+        vocab_size = loader.dataset.manifest.vocab_size
+        # A bigram model, which needs no attention and so no boundaries.
+        model = torch.nn.Sequential(
+            torch.nn.Embedding(vocab_size, 16), torch.nn.Linear(16, vocab_size)
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        train(loader, model, optimizer, steps=3)
+        state = loader.state_dict()  # save this with the checkpoint
+
+    with thdpack.load(path, global_batch=2) as loader:
+        loader.load_state_dict(state)
+        train(loader, model, optimizer, steps=3)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
