@@ -1,0 +1,1 @@
+"""Feed other trainers from a packed dataset. Each module here is public, and names its trainer."""

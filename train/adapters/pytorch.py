@@ -1,0 +1,59 @@
+"""PyTorch's `DataLoader` and torchdata's `StatefulDataLoader`, with any number of workers."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from thdpack.packing.cache import DEFAULT_CACHE_BYTES, CachedDataset
+from thdpack.train.schedule import Order, check_number
+from thdpack.train.steps import Step, StepReader
+
+__all__ = ["StepDataset"]
+
+
+class StepDataset(Dataset[Step]):
+    """Item n is this rank's share of step n, exactly as `thdpack.load` gives it.
+
+    The steps are shuffled and batched already, so pass `batch_size=None` and do not shuffle. The
+    arguments are those of `thdpack.load`, but `epochs` must be a number.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        global_batch: int,
+        dp_rank: int = 0,
+        dp_size: int = 1,
+        seed: int = 0,
+        epochs: int = 1,
+        shuffle: bool = True,
+        balance_window: int = 1,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        check_number("epochs", epochs, 1)
+        order = Order(
+            global_batch=global_batch, seed=seed, shuffle=shuffle, balance_window=balance_window
+        )
+        dataset = CachedDataset(path, cache_dir, cache_bytes)
+        self._reader = StepReader(dataset, order, dp_rank, dp_size, epochs)
+        self._steps = epochs * self._reader.steps_per_epoch
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __getitem__(self, number: int) -> Step:
+        if not -self._steps <= number < self._steps:
+            raise IndexError(f"There are {self._steps} steps, and no step {number}")
+        return self._reader.read(number % self._steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """For `StatefulDataLoader`, which saves this beside its own count of steps."""
+        return self._reader.identity()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Refuse a state that was saved on other data or with another order."""
+        self._reader.check_identity(state)
