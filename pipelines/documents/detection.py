@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from thdpack.packing.errors import ThdpackError
-from thdpack.pipelines.documents.fields import listing, optional, plain_name
+from thdpack.pipelines.documents.fields import MEDIA, listing, optional, plain_name
 from thdpack.pipelines.documents.formats import RowFormat, RowOptions
 from thdpack.pipelines.documents.token_rows import TOKEN_FIELDS
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
 from thdpack.pipelines.rows import Row
 
 _CHAT_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _FLAGS = "--text-field, --messages-field, or --prompt-field and --completion-field"
 
 
@@ -139,7 +138,7 @@ def _describe(
             *names,
             *(("input", "context", "history") if shape == "alpaca" else ()),
             *_CHAT_EXTRAS,
-            *_MEDIA,
+            *MEDIA,
         ),
         description=f"{label} in {listing(names)}",
         masked=True,
@@ -153,7 +152,7 @@ def _describe(
         or (shape == "alpaca" and tokenizer.chat_template)
     ):
         return _with_template(row_format, options, tokenizer)
-    how = "in Alpaca's own prompt" if shape == "alpaca" else "joined as they are"
+    how = "under Alpaca's headings" if shape == "alpaca" else "joined as they are"
     return replace(
         row_format, description=f"{row_format.description}, {how}, with no chat template"
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from thdpack.pipelines.documents.encoded import Encoded
 from thdpack.pipelines.documents.formats import RowFormat
+from thdpack.pipelines.documents.pairs import PairEncoder
 from thdpack.pipelines.documents.text import TextEncoder
 from thdpack.pipelines.documents.token_rows import TokenRowEncoder
 from thdpack.pipelines.documents.tokenizer.engine import Engine
@@ -28,7 +29,14 @@ class Encoder:
             return
         assert tokenizer is not None, "detect() asks for one"
         self._engine = Engine(tokenizer)
-        self._encode = TextEncoder(row_format.fields[0], self._engine).encode
+        if row_format.kind == "text":
+            self._encode = TextEncoder(row_format.fields[0], self._engine).encode
+        elif row_format.template is None:
+            self._encode = PairEncoder(row_format, self._engine).encode
+        else:  # imported here so that other builds do not wait for Jinja
+            from thdpack.pipelines.documents.chat.conversations import ConversationEncoder
+
+            self._encode = ConversationEncoder(row_format, self._engine, today).encode
 
     def encode(self, rows: list[Row]) -> Encoded:
         """A document or an error for each row. A fault that all rows share is raised."""

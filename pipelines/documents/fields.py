@@ -6,6 +6,8 @@ from typing import Any
 
 from thdpack.pipelines.rows import Row, RowError
 
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+
 
 def plain_name(name: object) -> str:
     return str(name).strip().casefold()

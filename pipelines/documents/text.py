@@ -19,7 +19,7 @@ class Framer:
         control = [self._eos]
         if engine.spec.json is not None:
             reference = engine.loaded.reference
-            self.before, self._after = reference.frame()
+            self.before, self._after = reference.frame
             unknown = engine.spec.special_tokens.get("unk_token")
             control += [
                 id_

@@ -62,7 +62,7 @@ def vocabulary(definition: Json) -> dict[str, int]:
 
 
 def _entry(token: Any, special: bool = False) -> Json:
-    given = {"content": token} if isinstance(token, str) else token
+    given: Json = {"content": token} if isinstance(token, str) else token
     special = special or given.get("special", False)
     return {
         "content": given["content"],

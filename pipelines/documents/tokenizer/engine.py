@@ -5,7 +5,6 @@ sample depends on its batch alone and a fall-back lasts for one task, so ids nev
 worker ran what.
 """
 
-import json
 import re
 from contextlib import suppress
 from functools import cached_property
@@ -30,6 +29,7 @@ _AWKWARD = (
     "a" * 70 + " " * 70 + "=" * 70 + "\n" * 9,
 )
 _FIRST_SAMPLE, _LATER_SAMPLES = 1024, 128  # characters in each part of a batch's sample
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
@@ -55,22 +55,22 @@ class Loaded:
             self.refusal = str(error)[:200]
 
     @cached_property
-    def pieces(self) -> list[bytes]:
-        """The text that each id stands for, if no step of the tokenizer alters the text."""
+    def pieces(self) -> tuple[NDArray[np.object_], Lengths]:
+        """The UTF-8 bytes that each id stands for, read as Latin-1, and their number."""
         vocab = self.reference.tokenizer.get_vocab()
-        pieces = [b""] * (max(vocab.values()) + 1)
-        byte_level = "ByteLevel" in str(json.loads(self.definition).get("pre_tokenizer"))
-        to_latin = {ord(character): byte for byte, character in enumerate(alphabet())}
+        pieces = [""] * (max(vocab.values()) + 1)
+        byte_level = "ByteLevel" in repr(self.reference.tokenizer.pre_tokenizer)
+        to_byte = {ord(character): byte for byte, character in enumerate(alphabet())}
         for token, id_ in vocab.items():
             if id_ in self.reference.added:
-                pieces[id_] = token.encode()
+                pieces[id_] = token.encode().decode("latin-1")
             elif byte_level:
-                pieces[id_] = token.translate(to_latin).encode("latin-1", "replace")
-            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
-                pieces[id_] = bytes.fromhex(token[3:5])
+                pieces[id_] = token.translate(to_byte)
+            elif _BYTE_TOKEN.fullmatch(token):
+                pieces[id_] = chr(int(token[3:5], 16))
             else:
-                pieces[id_] = token.replace("▁", " ").encode()
-        return pieces
+                pieces[id_] = token.replace("▁", " ").encode().decode("latin-1")
+        return np.array(pieces, np.object_), np.array([len(piece) for piece in pieces], np.int64)
 
 
 _loaded: dict[str, Loaded] = {}
@@ -158,7 +158,8 @@ class Engine:
 
 def _flat(fast: Any, texts: list[str]) -> tuple[Ids, Lengths]:
     ids, offsets = fast.encode_batch_flat(texts)
-    return np.frombuffer(ids, np.uint32), np.diff(np.frombuffer(offsets, np.int64))
+    bounds = np.frombuffer(offsets, np.int64)
+    return np.frombuffer(ids, np.uint32), bounds[1:] - bounds[:-1]
 
 
 def _joined(encoded: list[Ids]) -> tuple[Ids, Lengths]:

@@ -34,8 +34,15 @@ class Reference:
                 "Download it again, or run: pip install --upgrade tokenizers"
             ) from error
         self.added = self.tokenizer.get_added_tokens_decoder()
+        self._greedy = [
+            id_
+            for id_, token in self.added.items()
+            if (token.lstrip or token.rstrip) and token.content.strip()
+        ]
+        self.frame = self._frame()
+        self.tokenizer.post_processor = None  # some trim offsets
 
-    def frame(self) -> tuple[list[int], list[int]]:
+    def _frame(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after every text."""
         encoding = self.tokenizer.encode(next(iter(self.added.values())).content)
         own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
@@ -56,7 +63,12 @@ class Reference:
             encoding = self.tokenizer.encode(text[start:stop], add_special_tokens=False)
             ids.append(np.array(encoding.ids[skip:], np.uint32))
             offsets.append(np.array(encoding.offsets[skip:], np.int64).reshape(-1, 2) + start)
-        return np.concatenate(ids), np.concatenate(offsets)
+        all_ids, all_offsets = np.concatenate(ids), np.concatenate(offsets)
+        for place in np.flatnonzero(np.isin(all_ids, self._greedy)):
+            start, stop = all_offsets[place]  # without the blanks that the token swallowed
+            token = text[start:stop]
+            all_offsets[place] = stop - len(token.lstrip()), start + len(token.rstrip())
+        return all_ids, all_offsets
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -1,0 +1,108 @@
+"""Keeps text that spells a control token as text.
+
+Before rendering, each spelling in a message is replaced by a placeholder, so every control token in
+the rendering is the template's. Those are then renamed, the placeholders are put back, and the text
+goes to a copy of the tokenizer that knows its control tokens only by their new names.
+"""
+
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from thdpack.pipelines.documents.chat.messages import Conversation, Message
+from thdpack.pipelines.documents.encoded import Document
+from thdpack.pipelines.documents.masks import Span, mask_by_offsets
+from thdpack.pipelines.documents.tokenizer.engine import Loaded
+from thdpack.pipelines.documents.tokenizer.reference import Ids, Reference
+
+REASONING_TAGS = ("<think>", "</think>")
+_ESCAPE = "Zq7control"  # letters and digits, which no filter of a template alters
+_PLACEHOLDER = re.compile(rf"{_ESCAPE}(\d+)Z")
+_NEW_NAMES = 0x100000  # a plane for private use
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the tokens, as tokenizers do."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+class ControlTokens:
+    def __init__(self, loaded: Loaded, tokens: list[str]) -> None:
+        self._loaded = loaded
+        self._spellings = [*tokens, _ESCAPE]
+        self._numbers = {token: number for number, token in enumerate(self._spellings)}
+        self._spelling = any_of(self._spellings)
+        self._control = any_of(tokens)
+        # Names of the same length keep every span where it is.
+        self._new_names = {token: chr(_NEW_NAMES + n) + token[1:] for n, token in enumerate(tokens)}
+
+    def escape(self, conversation: Conversation) -> Conversation | None:
+        """A copy with placeholders, or None if nothing in it spells a control token."""
+        messages = [self._escaped_message(message) for message in conversation.messages]
+        variables = self._escaped(conversation.variables, ())
+        if messages == conversation.messages and variables == conversation.variables:
+            return None
+        return Conversation(messages, conversation.wanted, variables)
+
+    def _escaped_message(self, message: Message) -> Message:
+        content = message.get("content")
+        if type(content) is str and len(message) == 2 and not self._spelling.search(content):
+            return message
+        allowed = REASONING_TAGS if message["role"] == "assistant" else ()
+        if type(content) is list:  # a spelling may run from one part into the next
+            whole = "".join(part["text"] for part in content)
+            if self._escaped(whole, allowed) != whole:
+                message = message | {"content": [{"type": "text", "text": whole}]}
+        return {**self._escaped(message, allowed), "role": message["role"]}
+
+    def _escaped(self, value: Any, allowed: tuple[str, ...]) -> Any:
+        if type(value) is str:
+            if not self._spelling.search(value):
+                return value
+            return self._spelling.sub(
+                lambda found: (
+                    found[0] if found[0] in allowed else f"{_ESCAPE}{self._numbers[found[0]]}Z"
+                ),
+                value,
+            )
+        if type(value) is dict:
+            return {
+                self._escaped(key, allowed): self._escaped(item, allowed)
+                for key, item in value.items()
+            }
+        return [self._escaped(item, allowed) for item in value] if type(value) is list else value
+
+    def encode(self, text: str, spans: list[Span]) -> Document:
+        """Tokenize the rendering of an escaped conversation."""
+        text = self._control.sub(lambda found: self._new_names[found[0]], text)
+        found = list(_PLACEHOLDER.finditer(text))
+        ends = [each.end() for each in found]
+        growth = [0, *accumulate(len(self._restored(each)) - len(each[0]) for each in found)]
+        spans = [
+            (start + growth[bisect_right(ends, start)], stop + growth[bisect_right(ends, stop)])
+            for start, stop in spans
+        ]
+        reference, original_ids = self._renamed
+        ids, mask = mask_by_offsets(reference, _PLACEHOLDER.sub(self._restored, text), spans)
+        return original_ids[ids], mask
+
+    def _restored(self, placeholder: re.Match[str]) -> str:
+        return self._spellings[int(placeholder[1])]
+
+    @cached_property
+    def _renamed(self) -> tuple[Reference, Ids]:
+        """The tokenizer with renamed control tokens, and the original id for each of its ids."""
+        definition = json.loads(self._loaded.definition)
+        for token in definition["added_tokens"]:
+            token["content"] = self._new_names.get(token["content"], token["content"])
+        renamed = Reference(json.dumps(definition))
+        original = np.arange(max(renamed.tokenizer.get_vocab().values()) + 1, dtype=np.uint32)
+        for token in definition["added_tokens"]:
+            original[renamed.tokenizer.token_to_id(token["content"])] = token["id"]
+        return renamed, original

@@ -1,0 +1,256 @@
+"""Rows of every conversational shape to one: OpenAI's messages, made of plain JSON values."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from thdpack.pipelines.documents import fields
+from thdpack.pipelines.documents.formats import RowFormat
+from thdpack.pipelines.rows import Row, RowError
+
+Message = dict[str, Any]
+
+_ROLES = {
+    **{
+        role: role for role in ("system", "developer", "tool", "function", "ipython", "environment")
+    },
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+    "function_call": "function_call",
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """`wanted` says which messages are targets; `variables` are the template's other inputs."""
+
+    messages: list[Message]
+    wanted: list[bool]
+    variables: dict[str, Any]
+
+
+def read_conversation(row: Row, row_format: RowFormat) -> Conversation:
+    extras = read_extras(row, row_format)
+    prompt: list[Any] = []
+    if row_format.shape == "chat":
+        name = row_format.fields[0]
+        completion = _listed(name, fields.required(row, name))
+    elif row_format.shape == "alpaca":
+        completion = _alpaca_turns(row, row_format, extras)
+    else:
+        prompt = _side(row, row_format.fields[0], "user")
+        completion = _side(row, row_format.fields[1], "assistant")
+    messages = [_message(entry) for entry in prompt + completion]
+    wanted = [
+        _weighted(message) and message["role"] == "assistant" and place >= len(prompt)
+        for place, message in enumerate(messages)
+    ]
+    if row_format.targets == "last":
+        turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        wanted = [want and place == turns[-1] for place, want in enumerate(wanted)]
+    if messages and "system" in extras and messages[0]["role"] != "system":
+        messages.insert(0, _message({"role": "system", "content": extras["system"]}))
+        wanted.insert(0, False)
+    return Conversation(messages, wanted, _variables(extras))
+
+
+def read_extras(row: Row, row_format: RowFormat) -> dict[str, Any]:
+    """The row's other fields that hold something, by their plain names. Media are refused."""
+    needed = row_format.fields[: 1 if row_format.shape == "chat" else 2]
+    extras = {
+        fields.plain_name(name): value
+        for name, value in row.items()
+        if name not in needed
+        and value is not None
+        and not (isinstance(value, str | list) and not value)
+    }
+    for name in fields.MEDIA:
+        if name in extras:
+            raise _media(f"The row has the field {name!r}")
+    return extras
+
+
+def _variables(extras: dict[str, Any]) -> dict[str, Any]:
+    variables = _plain(_parsed(extras.get("chat_template_kwargs", {})))
+    if not isinstance(variables, dict):
+        raise _malformed(
+            f"chat_template_kwargs must be an object, not {fields.describe(variables)}"
+        )
+    variables = {name: value for name, value in variables.items() if value is not None}
+    for name in ("tools", "documents"):
+        if name in extras and (entries := _listed(name, extras[name])):
+            variables[name] = _plain(entries)
+    return variables
+
+
+def _alpaca_turns(row: Row, row_format: RowFormat, extras: dict[str, Any]) -> list[Any]:
+    turns: list[Any] = []
+    for exchange in _listed("history", extras.get("history", [])):
+        if not isinstance(exchange, list | tuple) or len(exchange) != 2:
+            raise _malformed(
+                f"history must hold [instruction, response], not {fields.describe(exchange)}"
+            )
+        turns += exchange
+    instruction, context = alpaca_request(row, row_format, extras)
+    turns.append(f"{instruction}\n\n{context}" if context else instruction)
+    turns.append(fields.string(row, row_format.fields[1]))
+    return [
+        {"role": "assistant" if place % 2 else "user", "content": text}
+        for place, text in enumerate(turns)
+    ]
+
+
+def alpaca_request(row: Row, row_format: RowFormat, extras: dict[str, Any]) -> tuple[str, str]:
+    """The instruction, and its input or an empty string."""
+    context = next(
+        (fields.string(row, name) for name in ("input", "context") if name in extras), ""
+    )
+    return fields.string(row, row_format.fields[0]), context
+
+
+def _side(row: Row, name: str, role: str) -> list[Any]:
+    value = fields.required(row, name)
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return [value] if isinstance(value, dict) else _listed(name, value)
+
+
+def _parsed(value: Any) -> Any:
+    """JSON text's value, as CSV files and many Hub datasets store structures. Else the value."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    value = _parsed(value)
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
+        return list(value)
+    raise RowError(
+        "wrong_type", f"{name!r} must be a list, but is {fields.describe(value)}. Correct the row."
+    )
+
+
+def _message(entry: Any) -> Message:
+    if not isinstance(entry, dict):
+        raise _malformed(f"A message must be an object, not {fields.describe(entry)}")
+    message = {
+        key: value if type(value) is str else _plain(value)
+        for key, value in entry.items()
+        if value is not None
+    }
+    if "role" not in message:
+        message = {fields.plain_name(key): value for key, value in message.items()}
+        message.setdefault("role", message.pop("from", None))
+    if "value" in message:
+        message.setdefault("content", message.pop("value"))
+    role = _ROLES.get(fields.plain_name(message["role"]))
+    if role is None:
+        raise RowError(
+            "unknown_role",
+            f"A message's 'role' or 'from' is {fields.describe(message['role'])}. "
+            "Use system, user, assistant or tool.",
+        )
+    message["role"] = role
+    if len(message) != 2 or type(message.get("content")) is not str or role == "function_call":
+        _complete_calls(message)
+        _complete_content(message)
+    return message
+
+
+def _complete_calls(message: Message) -> None:
+    """Give calls in their older spellings as `tool_calls`."""
+    older = message.pop("function_call", None)
+    if message["role"] == "function_call":
+        message["role"], older = "assistant", _parsed(message.pop("content", None))
+    if older is not None:
+        functions = older if isinstance(older, list) else [older]
+        message["tool_calls"] = [
+            {"type": "function", "function": function} for function in functions
+        ]
+    calls = _listed("tool_calls", message.pop("tool_calls", None) or [])
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise _malformed(
+                f"A tool call needs a function with a name, but is {fields.describe(call)}"
+            )
+    if calls:
+        message["tool_calls"] = calls
+
+
+def _complete_content(message: Message) -> None:
+    for name in fields.MEDIA:
+        if message.get(name):
+            raise _media(f"A message has {name!r}")
+    reasoning = next((message[name] for name in _REASONING if name in message), None)
+    if reasoning is not None:  # under both names that templates read
+        message["reasoning_content"] = reasoning
+        message.setdefault("thinking", reasoning)
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = [_text_part(part) for part in content]
+    elif (
+        content is None
+        and reasoning is None
+        and not {"tool_calls", "function_calls"} & set(message)
+    ):
+        raise _malformed(f"A message from {message['role']} has no 'content' or 'value'")
+    elif not isinstance(content, str | None) and message["role"] not in ("tool", "ipython"):
+        raise _malformed(f"A message's content must be text, not {fields.describe(content)}")
+
+
+def _text_part(part: Any) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, dict):
+        kind = part.get("type") or next((key for key in part if part[key] is not None), "text")
+        if kind not in _TEXT_PARTS:
+            raise _media(f"A message has a part of type {fields.listing([kind])}")
+        if isinstance(part.get("text"), str):
+            return {"type": "text", "text": part["text"]}
+    raise _malformed(f"A part of a message must have text, but is {fields.describe(part)}")
+
+
+def _weighted(message: Message) -> bool:
+    weight = message.pop("weight", 1)
+    if weight not in (0, 1):
+        raise _malformed(f"A message's weight must be 0 or 1, not {fields.describe(weight)}")
+    return bool(weight)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy made of JSON's types. Templates are untrusted, and must see no object's methods."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if depth > 64:
+        raise _malformed("A value is nested more than 64 deep")
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist(), depth + 1)
+    if isinstance(value, str):
+        return str.__str__(value)
+    kind = type(value)
+    if kind is bytes or kind.__module__.startswith(("PIL", "torchcodec")):
+        raise _media(f"A message holds {kind.__name__}")
+    raise _malformed(f"A conversation holds only JSON values, not {fields.describe(value)}")
+
+
+def _malformed(problem: str) -> RowError:
+    return RowError("bad_message", f"{problem}. Correct the row.")
+
+
+def _media(problem: str) -> RowError:
+    return RowError(
+        "not_text", f"{problem}. Only text can be packed: remove images, audio and video."
+    )

@@ -1,0 +1,100 @@
+"""What the tests of documents share: a way to encode rows, and a tokenizer for every template."""
+
+import atexit
+import datetime
+import importlib.util
+import re
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from thdpack.pipelines.documents import Encoder, RowOptions, detect, load_tokenizer
+
+GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+TODAY = datetime.date.today()
+
+spec_of = cache(load_tokenizer)
+
+
+@cache
+def auto_tokenizer(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+def encoder_for(rows, tokenizer, today=TODAY, **options):
+    spec = spec_of(str(tokenizer)) if tokenizer else None
+    return Encoder(detect(rows, RowOptions(**options), spec), spec, today)
+
+
+def encode(rows, tokenizer, **options):
+    return encoder_for(rows, tokenizer, **options).encode(rows)
+
+
+def documents(encoded):
+    """Each row's ids and mask, as lists."""
+    mask = np.ones(len(encoded.ids), bool) if encoded.loss_mask is None else encoded.loss_mask
+    assert encoded.ids.dtype == np.uint32
+    assert encoded.lengths.sum() == len(encoded.ids) == len(mask)
+    cuts = encoded.lengths.cumsum()[:-1]
+    pairs = zip(np.split(encoded.ids, cuts), np.split(mask, cuts), strict=True)
+    return [(ids.tolist(), targets.tolist()) for ids, targets in pairs]
+
+
+def document(row, tokenizer, **options):
+    encoded = encode([row], tokenizer, **options)
+    assert not encoded.errors, encoded.errors[0]
+    return documents(encoded)[0]
+
+
+def runs(reference, ids, mask):
+    """The text of each run of targets."""
+    edges = np.flatnonzero(np.diff([0, *map(int, mask), 0])).reshape(-1, 2)
+    return [reference.decode(ids[start:stop]) for start, stop in edges]
+
+
+def turns(*contents):
+    """Messages that alternate, from the user."""
+    roles = ("user", "assistant")
+    return [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
+
+
+def template(name):
+    return (TRL_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def small_bpe():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    text = "the user and the assistant say 12 345 words\n\n\nto a system, model or tool in café"
+    tokenizer.train_from_iterator([text], trainer)
+    return tokenizer
+
+
+@cache
+def template_tokenizer(**settings):
+    """The folder of a small vocabulary with the control tokens of all of TRL's templates."""
+    from transformers import PreTrainedTokenizerFast
+
+    sources = "".join(path.read_text(encoding="utf-8") for path in TRL_TEMPLATES.glob("*.jinja"))
+    control = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>"
+    ordinary = ["think", "/think", "tool_call", "/tool_call", "tool_response", "/tool_response"]
+    tokenizer = small_bpe()
+    tokenizer.add_special_tokens(sorted(set(re.findall(control, sources))))
+    tokenizer.add_tokens([AddedToken(f"<{name}>", normalized=False) for name in ordinary])
+    folder = tempfile.mkdtemp(prefix="tokenizer")
+    atexit.register(shutil.rmtree, folder)
+    named = {"bos_token": "<s>", "eos_token": "</s>", **settings}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)
+    return folder

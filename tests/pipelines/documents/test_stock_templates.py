@@ -1,0 +1,131 @@
+"""Every template that TRL ships, against transformers' ids and the masks of TRL's tagged twins."""
+
+import copy
+import json
+import re
+
+import pytest
+from encoding_helpers import (
+    TRL_TEMPLATES,
+    auto_tokenizer,
+    document,
+    runs,
+    template,
+    template_tokenizer,
+    turns,
+)
+
+NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja"))
+STOCK = [name for name in NAMES if not name.endswith("_training")]
+# These do not think by default, and their twins count reasoning as part of the prompt.
+TWIN_HIDES_REASONING = ("laguna", "laguna_v2", "qwen3_5_nothink")
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "Tells the weather.",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"type": "string", "description": "Where."}},
+                "required": ["city"],
+            },
+        },
+    }
+]
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Oslo"}},
+}
+SYSTEM = {"role": "system", "content": "OTHER rules"}
+ROWS = {
+    "one turn": {"messages": turns("OTHER café", "MINE naïve 中文")},
+    "quotes": {"messages": turns("OTHER: say MINE", "MINE", "MINE", "MINE ", "OTHER", "MINE\n")},
+    "system": {"messages": [SYSTEM, *turns("OTHER", "MINE", "OTHER", "MINE")]},
+    "reasoning": {
+        "messages": [
+            message | {"reasoning_content": "hmm"} if message["role"] == "assistant" else message
+            for message in turns("OTHER", "MINE", "OTHER", "MINE")
+        ]
+    },
+    "tools": {
+        "tools": TOOLS,
+        "messages": [
+            {"role": "user", "content": "OTHER"},
+            {"role": "assistant", "content": "", "tool_calls": [CALL]},
+            {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": "OTHER"},
+            *turns("", "MINE", "OTHER", "MINE")[1:],
+        ],
+    },
+    "no thinking": {
+        "messages": turns("OTHER", "MINE", "OTHER", "MINE"),
+        "chat_template_kwargs": {"enable_thinking": False},
+    },
+}
+
+
+def by_transformers(folder, source, row):
+    """Ids and the tags' mask, for the first form of the row that the template renders in full."""
+    for form in ("as given", "string arguments", "parts"):
+        messages = copy.deepcopy(row["messages"])
+        for message in messages:
+            if form == "parts":
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            for call in message.get("tool_calls", []) if form == "string arguments" else []:
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+        try:
+            result = auto_tokenizer(folder).apply_chat_template(
+                messages,
+                tools=row.get("tools"),
+                chat_template=source,
+                return_assistant_tokens_mask="endgeneration" in source,
+                **row.get("chat_template_kwargs", {}),
+            )
+        except Exception:
+            continue
+        if "MINE" in auto_tokenizer(folder).decode(result["input_ids"]):
+            return result["input_ids"], result.get("assistant_masks")
+    return None
+
+
+def squeezed(reference, ids, mask):
+    """The targets' text without blanks: twins also train on the newline that follows a turn."""
+    return re.sub(r"\s", "", "".join(runs(reference, ids, mask)))
+
+
+def test_the_main_families_are_covered():
+    main = "qwen3 qwen2_5 llama3 llama3_1 gemma3 phi3 phi4 smollm2 deepseekv3 glm4moe cohere"
+    assert {f"{name}_training" for name in [*main.split(), "olmo3_instruct"]} <= set(NAMES)
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_ids_and_masks(name):
+    folder = template_tokenizer()
+    reference, source = auto_tokenizer(folder), template(name)
+    twin = template(f"{name}_training") if f"{name}_training" in NAMES else None
+    checked = 0
+    for case, row in ROWS.items():
+        expected = by_transformers(folder, source, row)
+        if expected is None:
+            continue
+        ids, mask = document(row, folder, chat_template=source)
+        assert ids == expected[0], case
+        targets = "".join(runs(reference, ids, mask))
+        replies = [m for m in row["messages"] if m["role"] == "assistant" and m["content"]]
+        assert targets.count("MINE") == len(replies), case
+        assert "OTHER" not in targets, case
+        checked += 1
+
+        tagged = by_transformers(folder, twin, row) if twin else None
+        if tagged is None or (case == "reasoning" and name in TWIN_HIDES_REASONING):
+            continue
+        if tagged[0] != ids:  # the twin writes other text: compare it with itself, untagged
+            untagged = re.sub(r"(?<=[-%\s])(end)?generation(?=\s*-?%\})", r"\1with", twin)
+            ids, mask = document(row, folder, chat_template=untagged)
+            if "tools" not in row:
+                assert ids == tagged[0], case
+            elif ids != tagged[0]:
+                continue
+        assert squeezed(reference, ids, mask) == squeezed(reference, *tagged), case
+    assert checked >= 3
