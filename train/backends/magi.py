@@ -66,10 +66,8 @@ class MagiBackend:
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: MagiPlan, scale: float
     ) -> torch.Tensor:
-        out: torch.Tensor
-        out, _ = self._api.calc_attn(
-            q.contiguous(), k.contiguous(), v.contiguous(), plan.key, softmax_scale=scale
-        )
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        out: torch.Tensor = self._api.calc_attn(q, k, v, plan.key, softmax_scale=scale)[0]
         return out
 
 
@@ -101,8 +99,6 @@ def _chunk_size_option(setup: BackendSetup) -> int:
 
 def _own_group(setup: BackendSetup) -> dist.ProcessGroup:
     """The CP ranks, with gloo for objects and NCCL for tensors. Magi wants one at CP size 1 too."""
-    if not dist.is_initialized():
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     alone = setup.cp_group is None
     group: dist.ProcessGroup = dist.new_group(
         [dist.get_rank()] if alone else dist.get_process_group_ranks(setup.cp_group),

@@ -11,6 +11,10 @@ MAGI_INSTALL = (
     " && cd MagiAttention && pip install -r requirements.txt debugpy"
     " && pip install --no-build-isolation ."
 )
+CUDNN_CHOICE = (
+    "TE prefers the system's cuDNN to torch's. To choose one, such as site-packages/nvidia/cudnn: "
+    "export CUDNN_HOME=FOLDER LD_LIBRARY_PATH=FOLDER/lib:$LD_LIBRARY_PATH"
+)
 MAGI_PLACEHOLDER = (
     "The installed magi-attention is the empty placeholder from PyPI, not MagiAttention. "
     f"Replace it with: pip uninstall -y magi-attention && {MAGI_INSTALL}"
@@ -40,7 +44,7 @@ def te_problem(te: Version, cudnn: Version) -> str | None:
     upgrade = ", or upgrade Transformer Engine to 2.20.2" if cudnn >= (9, 18) else ""
     return (
         f"Transformer Engine {dotted(te)} loaded cuDNN {dotted(cudnn)}, but its THD backward pass "
-        f"needs {dotted(needed)} or later. Set CUDNN_HOME to a newer cuDNN{upgrade}."
+        f"needs {dotted(needed)} or later. Give it a newer cuDNN{upgrade}. {CUDNN_CHOICE}"
     )
 
 

@@ -65,14 +65,16 @@ class TeBackend:
         rows = torch.from_numpy(te_rows(batch.cu_seqlens_padded, setup.cp_size, setup.cp_rank))
         count = self._document_count(batch)
         padded = setup.upload(_repeat_last(batch.cu_seqlens_padded, count + 1))
-        # A filler has no real row to hand to the kernel, so it is folded in either mode.
-        exact = self._mode == "exact" and int(batch.cu_seqlens[-1]) > 0
+        told, real_mask = padded, None
+        if self._mode == "exact":
+            told = setup.upload(_repeat_last(exact_boundaries(batch, setup.cp_size), count + 1))
+            real_mask = setup.upload(batch.real_mask[rows].view(-1, 1, 1))
         return TePlan(
             rows=rows,
-            cu_seqlens=setup.upload(_repeat_last(batch.cu_seqlens, count + 1)) if exact else padded,
+            cu_seqlens=told,
             cu_seqlens_padded=padded,
             max_seqlen=round_max_seqlen(batch.max_seqlen, setup.cp_size, len(batch.input_ids)),
-            real_mask=setup.upload(batch.real_mask[rows].view(-1, 1, 1)) if exact else None,
+            real_mask=real_mask,
         )
 
     def attend(
@@ -137,6 +139,18 @@ class _ZeroPaddingGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return torch.where(ctx.real_mask, gradient, 0), None
+
+
+def exact_boundaries(batch: Batch, cp_size: int) -> torch.Tensor:
+    """The running sum of real lengths, each raised until it reaches its slot's last piece.
+
+    Where a rank has keys of a document but none of its queries, TE's backward pass adds
+    uninitialized memory to the gradients of real keys and values. Causality hides the rows added.
+    """
+    slots = batch.cu_seqlens_padded.diff()
+    last_piece = slots - slots // (2 * cp_size) if cp_size > 1 else torch.zeros_like(slots)
+    lengths = torch.maximum(batch.cu_seqlens.diff(), last_piece + 1)
+    return torch.cat([batch.cu_seqlens[:1], lengths.cumsum(0, dtype=torch.int32)])
 
 
 def round_document_count(documents: int) -> int:

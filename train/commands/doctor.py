@@ -8,6 +8,7 @@ import click
 from thdpack.packing.errors import ThdpackError, require
 from thdpack.packing.printable import printable
 from thdpack.train.backends import BACKENDS
+from thdpack.train.commands.train import parse_pairs
 
 if TYPE_CHECKING:
     from thdpack.train.doctor.self_test import SelfTest
@@ -24,7 +25,12 @@ if TYPE_CHECKING:
 )
 @click.option("--cp-size", type=click.IntRange(min=1), help="Test at this CP size.  [default: 1]")
 @click.option(
-    "--backend-option", "options", multiple=True, metavar="KEY=VALUE", help="As for `train`."
+    "--backend-option",
+    "options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=parse_pairs,
+    help="As for `train`.",
 )
 @click.option(
     "--timeout",
@@ -38,7 +44,7 @@ def command(
     self_test: bool,
     named: tuple[str, ...],
     cp_size: int | None,
-    options: tuple[str, ...],
+    options: dict[str, str],
     timeout: int,
 ) -> None:
     """Report the GPU, torch, cuDNN, Transformer Engine and MagiAttention, and test them.
@@ -58,11 +64,10 @@ def command(
 
     if options and len(named) != 1:
         raise ThdpackError("--backend-option is for one back end. Name it with --backend.")
-    parsed = dict(option.partition("=")[::2] for option in options)
     components = take_inventory()
     for component in components:
         _say(f"{component.name:<20}{component.found}")
-    relevant = [each for each in components if not named or each.backend in named]
+    relevant = [each for each in components if not named or each.backend in (None, *named)]
     problems = [each for each in relevant if each.problem]
     for component in problems:
         _say(f"\nProblem with {component.name}: {component.problem}")
@@ -72,7 +77,7 @@ def command(
         from thdpack.train.doctor.self_test import SelfTest
 
         for name in named or [each.backend for each in relevant if each.backend and each.usable]:
-            passed &= _test(SelfTest(backend=name, cp_size=cp_size or 1, options=parsed), timeout)
+            passed &= _test(SelfTest(backend=name, cp_size=cp_size or 1, options=options), timeout)
     if not passed:
         raise click.exceptions.Exit(1)
 

@@ -11,6 +11,7 @@ from types import ModuleType
 
 from thdpack import __version__
 from thdpack.train.backends.releases import (
+    CUDNN_CHOICE,
     MAGI_INSTALL,
     MAGI_PLACEHOLDER,
     TE_INSTALL,
@@ -37,17 +38,17 @@ class Component:
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """What torch sees. Without a GPU, `capability` is empty; without cuDNN, so is `cudnn`."""
+    """What torch sees. Without a GPU, `capability` is empty."""
 
     gpus: tuple[str, ...] = ()
     capability: Version = ()
-    cudnn: Version = ()
 
 
 def take_inventory() -> list[Component]:
     """This imports the libraries: only then does it show whether they load, and which cuDNN."""
     torch = _load("torch", name="torch", backend="torch", install=TORCH_INSTALL)
     machine = Machine() if isinstance(torch, Component) else _machine(torch)
+    te = examine_te(machine)  # as in training, before torch loads a cuDNN of its choice
     gpus = ", ".join(f"{count} x {name}" for name, count in Counter(machine.gpus).items())
     return [
         Component(name="thdpack", found=f"{__version__} on Python {platform.python_version()}"),
@@ -56,10 +57,20 @@ def take_inventory() -> list[Component]:
             found=f"{gpus}, compute capability {dotted(machine.capability)}" if gpus else "none",
         ),
         torch if isinstance(torch, Component) else _torch(torch),
-        Component(name="cuDNN", found=dotted(machine.cudnn) or "none"),
-        examine_te(machine),
+        examine_cudnn(None if isinstance(torch, Component) else torch),
+        te,
         examine_magi(machine),
     ]
+
+
+def examine_cudnn(torch: ModuleType | None) -> Component:
+    try:
+        number = torch.backends.cudnn.version() if torch else None
+    except RuntimeError as error:
+        problem = f"{str(error).split('. PyTorch already')[0]}. {CUDNN_CHOICE}"
+        return Component(name="cuDNN", found="older than torch needs", problem=problem)
+    version = (number // 10000, number // 100 % 100, number % 100) if number else ()
+    return Component(name="cuDNN", found=dotted(version) or "none")
 
 
 def examine_te(machine: Machine) -> Component:
@@ -73,7 +84,7 @@ def examine_te(machine: Machine) -> Component:
     )
     problem = te_problem(parse_version(release), cudnn)
     if not problem and (8, 0) <= machine.capability < (9, 0) and cudnn < (9, 18, 1):
-        problem = "Before Hopper, THD attention needs cuDNN 9.18.1. Set CUDNN_HOME to a newer one."
+        problem = f"Before Hopper, THD attention needs cuDNN 9.18.1 or later. {CUDNN_CHOICE}"
     return Component(
         name=name,
         found=f"{release} on cuDNN {dotted(cudnn)}",
@@ -125,11 +136,9 @@ def _torch(torch: ModuleType) -> Component:
 def _machine(torch: ModuleType) -> Machine:
     if not torch.cuda.is_available():
         return Machine()
-    cudnn = torch.backends.cudnn.version()
     return Machine(
         gpus=tuple(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())),
         capability=torch.cuda.get_device_capability(0),
-        cudnn=(cudnn // 10000, cudnn // 100 % 100, cudnn % 100) if cudnn else (),
     )
 
 

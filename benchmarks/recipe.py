@@ -1,0 +1,148 @@
+"""Train the recipe on TE and on Magi, to tell what alignment costs from what attention gives.
+
+    python benchmarks/recipe.py --work /scratch/recipe                 one GPU
+    python benchmarks/recipe.py --work /scratch/recipe --cp-size 8     one node
+    torchrun --nnodes 2 ... benchmarks/recipe.py --work /shared/recipe --cp-size 16
+
+The same documents, of random ids, are packed with and without TE's alignment. Each run takes 30
+steps, and the figures are those of the last 20. Every rank must be able to read --work.
+"""
+
+import gc
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from gpu_workloads import TABLE_HELP, WORKLOADS, draw_lengths
+
+from thdpack.packing.layout import needed_alignment
+from thdpack.train.architecture import read_config
+from thdpack.train.launch import launch
+from thdpack.train.options import TrainOptions
+from thdpack.train.ranks import join_ranks
+from thdpack.train.run import train
+
+RECIPE = Path(__file__).resolve().parents[1] / "recipes" / "qwen3-moe-2-layers"
+STEPS, WARM_UP = 30, 10
+HEADER = (
+    f"{'lengths':<13}{'back end':<9}{'align':>5}{'step ms':>9}{'rows/s':>10}{'real/s':>10}"
+    f"{'targets/s':>11}{'data wait':>11}{'plan ms':>9}{'peak GiB':>10}"
+)
+
+
+def write_documents(file, workload, settings, packs):
+    size = settings["pack_size"]
+    lengths = draw_lengths(workload, tokens=packs * size, longest=size, table=settings["table"])
+    vocab_size = read_config(settings["model"]).vocab_size
+    ids = np.random.default_rng(0).integers(vocab_size, size=lengths.sum(), dtype=np.int32)
+    column = pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), ids)
+    pq.write_table(pa.table({"input_ids": column}), file)
+
+
+def build_datasets(workload, settings, packs):
+    documents = settings["work"] / f"{workload}.parquet"
+    write_documents(documents, workload, settings, packs)
+    for align in (*settings["aligns"], 1):
+        flags = {
+            "--backend": "magi",
+            "--align": align,
+            "--pack-size": settings["pack_size"],
+            "--out": settings["work"] / f"{workload}-{align}",
+            "--workers": 1,
+        }
+        command = [sys.executable, "-m", "thdpack", "build", documents, "--overwrite"]
+        command += [str(part) for flag in flags.items() for part in flag]
+        built = subprocess.run(command, capture_output=True, text=True)
+        if built.returncode:
+            raise RuntimeError(built.stderr)
+
+
+def run(workload, backend, align, settings):
+    """Train, and return the file of metrics."""
+    metrics = settings["work"] / f"{workload}-{align}-{backend}.jsonl"
+    options = TrainOptions(
+        dataset=str(settings["work"] / f"{workload}-{align}"),
+        model=settings["model"],
+        backend=backend,
+        cp_size=settings["cp_size"],
+        steps=STEPS,
+        activation_checkpointing=True,
+        metrics=metrics,
+        quiet=True,
+    )
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    train(options)
+    return metrics
+
+
+def summarize(metrics):
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()][WARM_UP:]
+
+    def mean(name):
+        return statistics.fmean(step[name] for step in steps)
+
+    seconds = mean("step_seconds")
+    rows, real, targets = (
+        mean(name) / seconds for name in ("rows", "real_tokens", "target_tokens")
+    )
+    return (
+        f"{1000 * seconds:>9.1f}{rows:>10,.0f}{real:>10,.0f}{targets:>11,.0f}"
+        f"{mean('data_wait_seconds') / seconds:>11.3%}{1000 * mean('plan_seconds'):>9.1f}"
+        f"{steps[-1]['peak_memory_bytes'] / 2**30:>10.1f}"
+    )
+
+
+def on_rank(settings):
+    runs = [(backend, align) for align in settings["aligns"] for backend in ("te", "magi")]
+    with join_ranks(cp_size=settings["cp_size"], device="cuda") as ranks:
+        if ranks.rank == 0:
+            gpus = f"{ranks.size} x {torch.cuda.get_device_name()}"
+            print(f"{gpus}, CP size {ranks.cp_size}, {settings['pack_size']} rows\n{HEADER}")
+        for workload in settings["workloads"]:
+            if ranks.rank == 0:
+                build_datasets(workload, settings, packs=4 * STEPS * ranks.dp_size)
+            ranks.barrier()
+            for backend, align in [*runs, ("magi", 1)]:
+                metrics = run(workload, backend, align, settings)
+                if ranks.rank == 0:
+                    print(f"{workload:<13}{backend:<9}{align:>5}{summarize(metrics)}", flush=True)
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--work", type=click.Path(path_type=Path), required=True, help="For data and metrics."
+)
+@click.option("--model", default=str(RECIPE), help="[default: the two-layer recipe]")
+@click.option("--pack-size", default=32768, show_default=True)
+@click.option("--cp-size", default=1, show_default=True)
+@click.option(
+    "--align",
+    "aligns",
+    type=int,
+    multiple=True,
+    help="[default: what TE needs; on one rank, 16 and 32, as for CP 8 and 16]",
+)
+@click.option("--lengths", "workloads", type=click.Choice(WORKLOADS), multiple=True)
+@click.option("--lengths-table", "table", type=click.Path(exists=True), help=TABLE_HELP)
+def main(**settings):
+    cp_size = settings["cp_size"]
+    settings["work"].mkdir(parents=True, exist_ok=True)
+    usual = (needed_alignment("te", cp_size),) if cp_size > 1 else (16, 32)
+    settings["aligns"] = settings["aligns"] or usual
+    settings["workloads"] = settings["workloads"] or WORKLOADS
+    launch(on_rank, settings, cp_size)
+
+
+if __name__ == "__main__":
+    import recipe  # so that the ranks find `on_rank` under the module's name
+
+    recipe.main()

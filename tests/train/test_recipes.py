@@ -1,0 +1,38 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from thdpack.cli import main
+from thdpack.train import architecture
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+@pytest.mark.parametrize("layers", [2, 48])
+def test_the_geometry_is_that_of_qwen3_30b_a3b(layers):
+    config = architecture.read_config(str(RECIPES / f"qwen3-moe-{layers}-layers"))
+    attention = 2048 * 128 * 2 * (32 + 4) + 2 * 128
+    experts = 128 * (3 * 2048 * 768 + 2048)
+    expected = layers * (attention + experts + 2 * 2048) + 2 * 151_936 * 2048 + 2048
+    assert sum(p.numel() for p in architecture.empty_model(config).parameters()) == expected
+    assert architecture.attention_shape(config) == (32, 4, 128)
+    assert (config.num_experts_per_tok, config.router_aux_loss_coef) == (8, 0.001)
+
+
+def test_the_script_trains_on_what_it_built(tmp_path):
+    (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "NODES": "2", "HEAD": "first"}
+
+    def parsed(action, subject, after):
+        command = [RECIPES / "run.sh", action, "te", "16", "65536", subject]
+        words = subprocess.check_output(command, env=env, text=True).splitlines()
+        own = words[words.index(after) + 1 :]
+        return main.get_command(None, action).make_context(action, own).params
+
+    built, trained = parsed("build", "corpus", "build"), parsed("train", "48", "thdpack.train")
+    assert (built["backend"], built["cp_size"], built["pack_size"]) == ("te", 16, 65536)
+    assert trained["dataset"] == str(built["out"])
+    assert (Path(trained["model"]) / "config.json").is_file()
