@@ -14,6 +14,8 @@ from thdpack.pipelines.rows import Row, RowError
 from thdpack.pipelines.sources import limits
 from thdpack.pipelines.sources.opaque import Opaque
 
+_STRINGS = (pa.string(), pa.large_string())
+
 
 def rows_in(batch: Any, columns: Mapping[str, int]) -> Iterator[list[Row | RowError]]:
     """Convert the chosen columns, about a megabyte at a time."""
@@ -21,7 +23,7 @@ def rows_in(batch: Any, columns: Mapping[str, int]) -> Iterator[list[Row | RowEr
         return
     arrays = [batch.column(at) for at in columns.values()]
     for array in arrays:
-        array.validate(full=True)  # offsets from a file must not lead outside their buffers
+        _validate(array)
     pending = [(0, batch.num_rows)]
     while pending:
         start, count = pending.pop()
@@ -52,18 +54,48 @@ def damage_errors(name: object, kind: str) -> Iterator[None]:
         ) from error
 
 
+def _validate(array: Any) -> None:
+    """Offsets from a file must not lead outside their buffers."""
+    if not (pa.types.is_dictionary(array.type) and array.type.value_type in _STRINGS):
+        array.validate(full=True)
+        return
+    # Every batch shares the dictionary: check its offsets, and leave UTF-8 to the values taken.
+    array.validate()
+    array.indices.validate(full=True)
+    raw = pa.binary() if array.type.value_type == pa.string() else pa.large_binary()
+    array.dictionary.view(raw).validate(full=True)
+    used = array.indices.drop_null().to_numpy()
+    if len(used) and not 0 <= used.min() <= used.max() < len(array.dictionary):
+        raise ValueError("an index lies outside its dictionary")
+
+
 def _decoded_bytes(array: Any) -> int:
-    if not pa.types.is_dictionary(array.type):
-        return int(array.nbytes)
-    if not _is_text(array.type.value_type):
-        return 8 * len(array)
-    import pyarrow.compute as pc
+    """The size of an array's own values. `nbytes` counts dictionaries and shared buffers whole."""
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        sizes = _value_sizes(array.dictionary)
+        used = array.indices.drop_null().to_numpy()
+        return 8 * len(array) if sizes is None else int(sizes[used].sum())
+    if _is_list(kind):
+        return 8 * len(array) + _decoded_bytes(array.flatten())
+    if pa.types.is_struct(kind):
+        return sum(map(_decoded_bytes, array.flatten()))
+    sizes = _value_sizes(array)
+    return int(array.nbytes if sizes is None else sizes.sum())
 
-    return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
 
-
-def _is_text(kind: Any) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+def _value_sizes(array: Any) -> Any | None:
+    """The bytes of each string, read off the layout, or None for another type."""
+    kind, start, stop = array.type, array.offset, array.offset + len(array)
+    if not len(array):
+        return None
+    if kind in (pa.string_view(), pa.binary_view()):
+        return np.frombuffer(array.buffers()[1], "<i4", 4 * stop)[4 * start :: 4]
+    if kind in (pa.string(), pa.binary()):
+        return np.diff(np.frombuffer(array.buffers()[1], "<i4", stop + 1)[start:])
+    if kind in (pa.large_string(), pa.large_binary()):
+        return np.diff(np.frombuffer(array.buffers()[1], "<i8", stop + 1)[start:])
+    return None
 
 
 def _is_list(kind: Any) -> bool:
@@ -80,6 +112,8 @@ def _values(array: Any) -> list[Any]:
             return _cut(flat.to_numpy(zero_copy_only=False), array)
     try:
         values: list[Any] = array.to_pylist()
+    except UnicodeDecodeError:
+        raise
     except (ValueError, OverflowError, KeyError, pa.ArrowException):
         return [Opaque(str(kind))] * len(array)  # such as dates past Python's year 9999
     return [_parse_json(value, kind) for value in values] if _holds_json(kind) else values

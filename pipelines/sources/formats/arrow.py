@@ -47,14 +47,18 @@ def _split(file: InputFile, part_bytes: int) -> list[Part]:
     with _opened(file) as arrow:
         if arrow.is_sequential:
             return [Part(file=file, size=file.size)]
-        blocks = (
-            (
-                batch.start,
-                (batch.stop - batch.start) * (_USUAL_EXPANSION if batch.compressed else 1),
-            )
+        batches = [
+            (batch.start, batch.stop - batch.start, batch.rows, batch.compressed)
             for batch in arrow.batches()
-        )
-        return group_blocks(file, blocks, part_bytes)
+        ]
+    # What is in no batch is mostly dictionaries, of which each row is given an equal share.
+    shared = file.size - sum(size for _, size, _, _ in batches)
+    total = max(sum(rows for _, _, rows, _ in batches), 1)
+    blocks = (
+        (start, (size + shared * rows // total) * (_USUAL_EXPANSION if compressed else 1))
+        for start, size, rows, compressed in batches
+    )
+    return group_blocks(file, blocks, part_bytes)
 
 
 def _lines_before(part: Part) -> int:

@@ -56,14 +56,25 @@ def _rows(part: Part, fields: Sequence[str] | None) -> Iterator[list[Row | RowEr
 
 def _batches(parquet: Any, group: int, columns: list[str]) -> Iterator[Any]:
     """Start with one row and adapt: a page can repeat a huge value in a few bytes."""
-    rows = 0
+    import pyarrow as pa
+
+    metadata = parquet.metadata.row_group(group)
+    usual = 4 * limits.BATCH_BYTES * metadata.num_rows // max(metadata.total_byte_size, 1)
+    most, rows = min(usual, _MOST_ROWS), 0
     for batch in parquet.iter_batches(1, row_groups=[group], columns=columns, use_threads=False):
-        fitting = batch.num_rows * limits.BATCH_BYTES // max(batch.nbytes, 1)
-        parquet.reader.set_batch_size(max(1, min(fitting, 16 * batch.num_rows, _MOST_ROWS)))
+        plain = [array for array in batch.columns if not pa.types.is_dictionary(array.type)]
+        if len(plain) < batch.num_columns:
+            # pyarrow copies a dictionary column's values so far into every batch.
+            copied = batch.nbytes - sum(array.nbytes for array in plain)
+            allowed, most = max(copied, limits.BATCH_BYTES), metadata.num_rows
+        else:
+            allowed = limits.BATCH_BYTES
+        fitting = batch.num_rows * allowed // max(sum(array.nbytes for array in plain), 1)
+        parquet.reader.set_batch_size(max(1, min(fitting, 16 * batch.num_rows, most)))
         rows += batch.num_rows
         yield batch
-    if columns and rows != (promised := parquet.metadata.row_group(group).num_rows):
-        raise ValueError(f"row group {group} holds {rows} of its {promised} rows")
+    if columns and rows != metadata.num_rows:
+        raise ValueError(f"row group {group} holds {rows} of its {metadata.num_rows} rows")
 
 
 def _check_row_size(group: Any, file: InputFile) -> None:

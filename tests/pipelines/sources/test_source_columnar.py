@@ -65,6 +65,20 @@ def test_odd_columns_do_no_harm(tmp_path, name):
     assert [(row["text"], row["ids"], row["tools"]) for row in rows] == expected
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "file.arrow"])
+@pytest.mark.parametrize("kind", [pa.string_view(), DICTIONARY])
+def test_a_row_is_not_charged_for_buffers_that_it_shares(tmp_path, monkeypatch, name, kind):
+    monkeypatch.setattr(limits, "ROW_BYTES", 2000)
+    monkeypatch.setattr(limits, "BATCH_BYTES", 500)
+    texts = [f"{number:100}" for number in range(100)]
+    table = pa.table({"text": pa.array(texts, kind)})
+    data = as_parquet(table) if name == "a.parquet" else as_arrow(table)
+    (part,) = parts_of(save(tmp_path / name, data))
+    batches = list(read_part(part))
+    assert [row["text"] for batch in batches for row in batch.rows] == texts
+    assert len(batches) < 40
+
+
 def test_a_missing_field_leaves_all_columns_to_be_listed(tmp_path):
     path = save(tmp_path / "a.parquet", as_parquet(pa.table({"body": ["a"], "a.b": [1]})))
     assert rows_in(path, ["text"]) == [{"body": "a", "a.b": 1}]

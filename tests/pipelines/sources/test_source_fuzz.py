@@ -36,6 +36,8 @@ FILES = {
     "a.tsv": as_csv(ROWS, delimiter="\t").encode("utf-16"),
     "a.txt": as_jsonl(ROWS).encode(),
     "a.parquet": as_parquet(TABLE, row_group_size=4),
+    "coded.parquet": as_parquet(CODED, compression="none"),
+    "views.arrow": as_arrow(TABLE.set_column(1, "text", TABLE["text"].cast(pa.string_view()))),
     "file.arrow": as_arrow(CODED, "file", 4),
     "stream.arrow": as_arrow(CODED, "stream", 4, compression="lz4"),
     "sliced.arrow": as_arrow(TABLE, "stream", 4),
