@@ -59,7 +59,7 @@ def empty_model(config: Any) -> Any:
             model = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation=IMPLEMENTATION
             )
-    except (ValueError, KeyError, AssertionError, RuntimeError) as error:
+    except Exception as error:
         raise ThdpackError(f"--model: config.json does not make a model: {error!r}") from error
     _refuse(model_class, _unsupported_parts(model))
     return model

@@ -57,6 +57,8 @@ def _tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[s
 
 def _cause(error: CheckpointException) -> str:
     rank, (cause, _) = next(iter(error.failures.items()))
+    if isinstance(cause, KeyboardInterrupt):
+        raise cause
     while isinstance(cause.__context__, OSError):  # a full disk hides behind torch's own error
         cause = cause.__context__
     return f"rank {rank}: {cause}"

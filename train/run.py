@@ -77,8 +77,8 @@ def _prepare_loop(
     if options.resume and not resumed:
         reporter.warn(f"{options.out} has no checkpoint to resume from. Starting at step 1.")
     reporter.note(_describe(options, ranks, model, global_batch, steps))
-    optimizer = _load(options, ranks, reporter, model, progress.step)
     reporter.open(progress.step)
+    optimizer = _load(options, ranks, reporter, model, progress.step)
     held_out = options.eval_dataset
     in_order = {"global_batch": global_batch, "shuffle": False, "epochs": 1}
     return Loop(

@@ -52,7 +52,7 @@ def update(optimizer: torch.optim.Optimizer, lr: float, clip_norm: float) -> tor
     """Clip and apply the gradients. Returns this rank's share of their squared norm."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     shards = [p.grad.to_local() for p in parameters if isinstance(p.grad, DTensor)]
-    squared = torch.nn.utils.get_total_norm(shards).double().square()
+    squared = squared_norm(shards)
     if clip_norm:
         total = squared.clone()
         dist.all_reduce(total)
@@ -62,6 +62,13 @@ def update(optimizer: torch.optim.Optimizer, lr: float, clip_norm: float) -> tor
     optimizer.step()
     optimizer.zero_grad()
     return squared
+
+
+def squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if tensors[0].is_cuda:
+        return torch.nn.utils.get_total_norm(tensors).double().square()
+    # The CPU's norm adds in sequence, and is off by 0.3% at 30 million values. `sum` is not.
+    return torch.stack([tensor.square().sum() for tensor in tensors]).double().sum()
 
 
 def sum_over_ranks(shares: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -92,7 +93,8 @@ def shard(
 
     `fill` is None on every rank but the first.
     """
-    mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), ranks.device.type)
+    assert dist.group.WORLD is not None
+    mesh = DeviceMesh.from_group(dist.group.WORLD, ranks.device.type)
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     layers = layers_of(packed.causal_lm)
     for unit in [*layers, packed]:
@@ -121,7 +123,13 @@ def export(model: Any, source: str, folder: Path, ranks: Ranks, dtype: torch.dty
         )
     plain.load_state_dict(whole, assign=True)
     plain.tie_weights()
-    plain.save_pretrained(folder, max_shard_size="5GB")
+    try:
+        plain.save_pretrained(folder, max_shard_size="5GB")
+    except (OSError, SafetensorError) as error:
+        raise ThdpackError(
+            f"The model could not be written to {folder} ({error}). The last checkpoint is "
+            "intact: mend that, then pass --resume."
+        ) from error
     for name in _COMPANIONS if has_weights(source) else ():
         with contextlib.suppress(OSError):  # no model has them all
             shutil.copyfile(cached_file(source, name) or "", folder / name)

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 
 import pytest
+import torch
 from gloo_ranks import on_ranks
 from plain_training import (
     assert_same_steps,
@@ -16,6 +17,7 @@ from plain_training import (
 )
 
 from thdpack.train.options import TrainOptions
+from thdpack.train.step import squared_norm
 
 SPLITS = [(1, 1), (2, 1), (1, 2), (4, 1), (2, 2), (1, 4)]
 KINDS = ["llama", "qwen3", "qwen3_moe"]
@@ -159,6 +161,12 @@ def test_what_a_model_does_to_its_logits_is_honoured(make_dataset, tmp_path, kin
     dataset = make_dataset(documents, pack_size=64)
     settings = options(dataset, model, steps=2, global_batch=1, loss_chunk=16)
     assert_same_steps(run(settings), reference(settings, documents)[0])
+
+
+def test_the_norm_of_a_gradient_as_large_as_a_real_embedding_is_exact():
+    gradient = torch.randn(20_000_000, generator=torch.Generator().manual_seed(0))
+    exact = gradient.double().square().sum().item()
+    assert squared_norm([gradient, torch.zeros(0)]).item() == pytest.approx(exact, rel=1e-6)
 
 
 def test_bfloat16_stays_close_to_float32(cases, expected):
