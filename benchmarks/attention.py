@@ -111,7 +111,7 @@ def time_pack(name, backend, setup, batch, rounds):
 @click.option("--pack-size", default=32768, show_default=True)
 @click.option("--cp-size", default=1, show_default=True)
 @click.option("--align", default=16, show_default=True, help="For TE; 16 serves CP 8.")
-@click.option("--packs", default=4, type=click.IntRange(1, 32), show_default=True)
+@click.option("--packs", default=8, type=click.IntRange(1, 32), show_default=True)
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--lengths-table", type=click.Path(exists=True), help=TABLE_HELP)
 def main(variants, pack_size, cp_size, align, packs, rounds, lengths_table):

@@ -3,12 +3,13 @@ import sys
 
 import numpy as np
 import pytest
-from training_runs import STEPS, leaking, options_for, run_all, write_inputs
+from training_runs import STEPS, leaking, options_for, run_all, unfused, write_inputs
+
+from thdpack.train.doctor.comparison import TOLERANCE_FACTOR
 
 pytestmark = pytest.mark.gpu
 
 BACKENDS = ("te", "magi", "torch")
-BF16_ERROR = 2**-8  # the most that one rounding to bfloat16 changes a value, relatively
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,14 @@ def reference(folder):
     return np.array(losses)
 
 
+@pytest.fixture(scope="module")
+def tolerance(folder, reference):
+    """Set by how far bfloat16 alone takes the same run."""
+    with unfused():
+        (losses,) = run_all([options_for(folder, "plain", backend="torch", cp_size=1)], 1)
+    return TOLERANCE_FACTOR * distance("plain bfloat16", losses, reference)
+
+
 def distance(name, losses, reference):
     largest = np.abs(losses / reference - 1).max()
     print(f"{name}: loss {losses[0]:.4f} to {losses[-1]:.4f}, at most {largest:.2e} from float32")
@@ -40,7 +49,7 @@ def distance(name, losses, reference):
 
 
 @pytest.mark.parametrize("cp_size", [1, 2, 4], ids="cp{}".format)
-def test_all_back_ends_give_the_same_losses(folder, reference, cp_size):
+def test_all_back_ends_give_the_same_losses(folder, reference, tolerance, cp_size):
     runs = [
         options_for(folder, f"{name}-{cp_size}", backend=name, cp_size=cp_size) for name in BACKENDS
     ]
@@ -48,22 +57,22 @@ def test_all_back_ends_give_the_same_losses(folder, reference, cp_size):
         distance(f"{name}, CP {cp_size}", losses, reference)
         for name, losses in zip(BACKENDS, run_all(runs, cp_size), strict=True)
     ]
-    assert max(distances) <= BF16_ERROR
+    assert max(distances) <= tolerance
 
 
-def test_attention_across_documents_would_show(folder, reference):
+def test_attention_across_documents_would_show(folder, reference, tolerance):
     with leaking():
         (losses,) = run_all([options_for(folder, "leak", backend="torch", cp_size=1)], 1)
-    assert distance("leaking", losses, reference) > BF16_ERROR
+    assert distance("leaking", losses, reference) > tolerance
 
 
-def test_resume_on_another_back_end_and_topology(folder, reference):
+def test_resume_on_another_back_end_and_topology(folder, reference, tolerance):
     from transformers import AutoModelForCausalLM
 
     shared = {"out": folder / "run", "eval_dataset": str(folder / "packs"), "eval_steps": 2}
     run_all([options_for(folder, "resumed", backend="te", cp_size=2, steps=15, **shared)], 4)
     later = options_for(folder, "resumed", backend="magi", cp_size=1, resume=True, **shared)
     (losses,) = run_all([later], 2)
-    assert distance("TE on DP 2 x CP 2, then Magi on DP 2", losses, reference) <= BF16_ERROR
+    assert distance("TE on DP 2 x CP 2, then Magi on DP 2", losses, reference) <= tolerance
     model = AutoModelForCausalLM.from_pretrained(folder / "run")
     assert all(parameter.isfinite().all() for parameter in model.parameters())

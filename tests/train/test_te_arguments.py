@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from thdpack.packing.errors import ThdpackError
 from thdpack.train.backends import load_backend
 from thdpack.train.backends.protocol import BackendSetup
-from thdpack.train.backends.te import MODES, TeBackend
+from thdpack.train.backends.te import MODES, TeBackend, check_release
 from thdpack.train.batch import Batch
 from thdpack.train.doctor.comparison import batch_of
 
@@ -86,9 +86,7 @@ def test_the_arguments_meet_what_te_requires(lengths, spare, cp_size, mode):
     assert told.flag or told.cu_seqlens == told.padded
     assert max(slots) <= told.max_seqlen
     assert told.max_seqlen % pieces == 0
-    for length, size, slot in zip(lengths, sizes, slots, strict=False):
-        assert length <= size <= slot
-        assert slot - size < slot // pieces, "a piece without a row corrupts TE's dk and dv"
+    assert sizes[: len(lengths)] == (lengths if told.flag else slots[: len(lengths)])
 
 
 def test_few_shapes_serve_many_document_counts():
@@ -145,6 +143,14 @@ def test_exact_mode_removes_nan_from_padding():
 def test_bad_options(options, message):
     with pytest.raises(ThdpackError, match=message):
         make(4, **options)
+
+
+def test_options_that_a_release_gets_wrong():
+    check_release(make(mode="exact", cp_comm="all_gather").setup, (2, 21, 0), (9, 19, 0))
+    with pytest.raises(ThdpackError, match=r"2\.18 or later"):
+        check_release(make(cp_comm="all_gather").setup, (2, 17, 1), (9, 22, 0))
+    with pytest.warns(match="LD_LIBRARY_PATH"), pytest.raises(ThdpackError, match="mode=folded"):
+        check_release(make(mode="exact").setup, (2, 21, 0), (9, 14, 0))
 
 
 def test_unaligned_slots_never_reach_te():

@@ -43,8 +43,9 @@ def te_problem(te: Version, cudnn: Version) -> str | None:
         return None
     upgrade = ", or upgrade Transformer Engine to 2.20.2" if cudnn >= (9, 18) else ""
     return (
-        f"Transformer Engine {dotted(te)} loaded cuDNN {dotted(cudnn)}, but its THD backward pass "
-        f"needs {dotted(needed)} or later. Give it a newer cuDNN{upgrade}. {CUDNN_CHOICE}"
+        f"Transformer Engine {dotted(te)} loaded cuDNN {dotted(cudnn)}, but a sound THD "
+        f"backward pass needs {dotted(needed)} or later. Give it a newer cuDNN{upgrade}. "
+        f"{CUDNN_CHOICE}"
     )
 
 

@@ -22,7 +22,7 @@ from thdpack.packing.cp_partition import te_rows
 from thdpack.packing.errors import ThdpackError, require
 from thdpack.packing.layout import TE_DOCUMENT_LIMIT
 from thdpack.train.backends.protocol import BackendSetup, PackPlan
-from thdpack.train.backends.releases import TE_INSTALL, parse_version, te_problem
+from thdpack.train.backends.releases import TE_INSTALL, Version, dotted, parse_version, te_problem
 from thdpack.train.batch import Batch
 
 # The first of each is the default.
@@ -66,8 +66,9 @@ class TeBackend:
         count = self._document_count(batch)
         padded = setup.upload(_repeat_last(batch.cu_seqlens_padded, count + 1))
         told, real_mask = padded, None
-        if self._mode == "exact":
-            told = setup.upload(_repeat_last(exact_boundaries(batch, setup.cp_size), count + 1))
+        # A filler has no real row to hand to the kernel, so it is folded in either mode.
+        if self._mode == "exact" and batch.cu_seqlens[-1] > 0:
+            told = setup.upload(_repeat_last(batch.cu_seqlens, count + 1))
             real_mask = setup.upload(batch.real_mask[rows].view(-1, 1, 1))
         return TePlan(
             rows=rows,
@@ -141,18 +142,6 @@ class _ZeroPaddingGradient(torch.autograd.Function):
         return torch.where(ctx.real_mask, gradient, 0), None
 
 
-def exact_boundaries(batch: Batch, cp_size: int) -> torch.Tensor:
-    """The running sum of real lengths, each raised until it reaches its slot's last piece.
-
-    Where a rank has keys of a document but none of its queries, TE's backward pass adds
-    uninitialized memory to the gradients of real keys and values. Causality hides the rows added.
-    """
-    slots = batch.cu_seqlens_padded.diff()
-    last_piece = slots - slots // (2 * cp_size) if cp_size > 1 else torch.zeros_like(slots)
-    lengths = torch.maximum(batch.cu_seqlens.diff(), last_piece + 1)
-    return torch.cat([batch.cu_seqlens[:1], lengths.cumsum(0, dtype=torch.int32)])
-
-
 def round_document_count(documents: int) -> int:
     """32, then powers of two up to 512, then multiples of 512.
 
@@ -194,13 +183,24 @@ def create(setup: BackendSetup) -> TeBackend:
             f"{setup.device.type} in {setup.dtype}. The same data trains with --backend torch."
         )
     te = require("transformer_engine.pytorch", TE_INSTALL)
-    release = require("transformer_engine", TE_INSTALL).__version__
-    if problem := te_problem(parse_version(release), te.get_cudnn_version()):
+    release = parse_version(require("transformer_engine", TE_INSTALL).__version__)
+    check_release(setup, release, te.get_cudnn_version())
+    return TeBackend(setup, te)
+
+
+def check_release(setup: BackendSetup, release: Version, cudnn: Version) -> None:
+    if problem := te_problem(release, cudnn):
         warnings.warn(problem, stacklevel=2)
-    gathers = setup.cp_size > 1 and setup.options.get("cp_comm") == "all_gather"
-    if gathers and parse_version(release) < (2, 18):
+    if setup.cp_size == 1:
+        return
+    if setup.options.get("cp_comm") == "all_gather" and release < (2, 18):
         raise ThdpackError(
             "--backend-option cp_comm=all_gather needs Transformer Engine 2.18 or later, "
-            f"but {release} is installed. Upgrade it, or use cp_comm=p2p."
+            f"but {dotted(release)} is installed. Upgrade it, or use cp_comm=p2p."
         )
-    return TeBackend(setup, te)
+    # Seen on 9.14 and not on 9.19, where a rank has keys of a document but none of its queries.
+    if setup.options.get("mode") == "exact" and cudnn < (9, 19):
+        raise ThdpackError(
+            "--backend-option mode=exact needs cuDNN 9.19 or later, but Transformer Engine loaded "
+            f"{dotted(cudnn)}, which can corrupt gradients without an error. Use mode=folded."
+        )
