@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from thdpack.packing.errors import ThdpackError
+from thdpack.pipelines.documents.chat.messages import as_messages
 from thdpack.pipelines.documents.fields import MEDIA, listing, optional, plain_name
 from thdpack.pipelines.documents.formats import RowFormat, RowOptions
 from thdpack.pipelines.documents.token_rows import TOKEN_FIELDS
@@ -122,13 +123,17 @@ def _describe(
         )
     if shape == "text":
         return RowFormat(kind=shape, shape=shape, fields=names, description=f"text in {names[0]!r}")
+    return _describe_turns(reading, sample, options, tokenizer)
 
-    values = [optional(row, names[0]) for row in sample]
-    first = next((value[0] for value in values if isinstance(value, list) and value), None)
+
+def _describe_turns(
+    reading: _Reading, sample: list[Row], options: RowOptions, tokenizer: TokenizerSpec
+) -> RowFormat:
+    shape, names = reading.shape, reading.fields
+    sides = (as_messages(optional(row, name)) for row in sample for name in names)
+    first = next((side[0] for side in sides if side and isinstance(side[0], dict)), None)
     if shape == "chat":
-        label = (
-            "ShareGPT conversations" if isinstance(first, dict) and "from" in first else "messages"
-        )
+        label = "ShareGPT conversations" if first and "from" in first else "messages"
     else:
         label = "Alpaca instructions" if shape == "alpaca" else "prompt/completion pairs"
     row_format = RowFormat(

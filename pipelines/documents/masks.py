@@ -31,13 +31,13 @@ def encode_with_masks(
         ids = flat[first : first + length]
         first += length
         plain = text.isascii()
-        if "".join(pieces[ids].tolist()) == (text if plain else text.encode().decode("latin-1")):
+        spelled = "".join(pieces[ids].tolist())
+        expected = text if plain else text.encode().decode("latin-1")
+        if spelled == expected or spelled == " " + expected:  # some tokenizers add the space
             sizes = widths[ids]
-            stops = sizes.cumsum()
-            yield (
-                ids,
-                _overlapping(stops - sizes, stops, spans if plain else _in_bytes(text, spans)),
-            )
+            stops = sizes.cumsum() - (len(spelled) - len(expected))
+            byte_spans = spans if plain else _in_bytes(text, spans)
+            yield ids, _overlapping(stops - sizes, stops, byte_spans)
         else:
             yield _by_reference(engine, text, spans)
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.encoded import SPELLS_CONTROL_TOKEN, Encoded
-from thdpack.pipelines.documents.tokenizer.engine import Engine, Lengths
+from thdpack.pipelines.documents.tokenizer.engine import Engine
+from thdpack.pipelines.documents.tokenizer.fast import Lengths
 from thdpack.pipelines.documents.tokenizer.reference import Ids
 from thdpack.pipelines.rows import Row, RowError
 

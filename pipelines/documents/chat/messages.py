@@ -114,11 +114,20 @@ def alpaca_request(row: Row, row_format: RowFormat, extras: dict[str, Any]) -> t
     return fields.string(row, row_format.fields[0]), context
 
 
-def _side(row: Row, name: str, role: str) -> list[Any]:
-    value = fields.required(row, name)
+def as_messages(value: Any) -> list[Any] | None:
+    """The messages on one side of a pair, or None if it is not made of messages."""
     if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    return [value] if isinstance(value, dict) else _listed(name, value)
+        value = _parsed(value) if value.startswith("[{") else None
+        if not isinstance(value, list) or not ("role" in value[0] or "from" in value[0]):
+            return None
+    if isinstance(value, dict):
+        return [value]
+    return list(value) if isinstance(value, list | tuple) or np.ndim(value) == 1 else None
+
+
+def _side(row: Row, name: str, role: str) -> list[Any]:
+    messages = as_messages(fields.required(row, name))
+    return [{"role": role, "content": fields.string(row, name)}] if messages is None else messages
 
 
 def _parsed(value: Any) -> Any:

@@ -159,7 +159,7 @@ class TargetFinder:
         )
 
     def _end(self, text: str, start: int, stop: int, interrupted: bool) -> int:
-        """Just after the end-of-turn token. A turn that has none ends with the next turn's first."""
+        """Just after the end-of-turn token, or if there is none, the next turn's first token."""
         if interrupted or not self._frame.closed:
             following = self._added.match(text, stop)
             return following.end() if following else stop

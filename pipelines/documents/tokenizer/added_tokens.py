@@ -10,7 +10,7 @@ _STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cl
 def named_tokens(chosen: str, settings: Json, definition: Json) -> dict[str, Json]:
     """`eos_token` and its like, in the order in which transformers adds them."""
     values: Json = dict.fromkeys(_STANDARD) | DEFAULT_TOKENS[chosen]
-    if definition.get("padding") and not values["pad_token"]:
+    if definition.get("padding") and "pad_token" not in DEFAULT_TOKENS[chosen]:
         values["pad_token"] = definition["padding"].get("pad_token")
     values |= {key: value for key, value in settings.items() if key.endswith("_token")}
     for key in ("extra_special_tokens", "model_specific_special_tokens"):

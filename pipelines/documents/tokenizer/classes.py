@@ -13,9 +13,9 @@ Json = dict[str, Any]
 AS_WRITTEN = "TokenizersBackend"
 
 _END = "<|endoftext|>"
-DEFAULT_TOKENS: dict[str, dict[str, str]] = {
+DEFAULT_TOKENS: dict[str, dict[str, str | None]] = {
     AS_WRITTEN: {},
-    "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
+    "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": None},
     "GPTNeoXTokenizer": {
         "bos_token": _END,
         "eos_token": _END,

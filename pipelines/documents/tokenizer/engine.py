@@ -8,16 +8,14 @@ worker ran what.
 import re
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.pipelines.documents.tokenizer.byte_level import alphabet, bytes_json
+from thdpack.pipelines.documents.tokenizer.fast import Fast, Lengths
 from thdpack.pipelines.documents.tokenizer.reference import Ids, Reference
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
-
-Lengths = NDArray[np.int64]
 
 _AWKWARD = (
     "",
@@ -39,14 +37,12 @@ class Loaded:
     def __init__(self, definition: str) -> None:
         self.definition = definition
         self.reference = Reference(definition)
-        self.fast: Any = None
+        self.fast: Fast | None = None
         self.refusal = ""
         some_added = [token.content for token in self.reference.added.values()]
         spelled = [f"{token}a {token} b\n{token}\n" for token in some_added[:4] + some_added[-4:]]
         try:
-            import fastokens
-
-            fast = fastokens.Tokenizer.from_json_str(definition)
+            fast = Fast(definition, self.reference)
             if _agree(fast, self.reference, [*_AWKWARD, *spelled]):
                 self.fast = fast
             else:
@@ -109,22 +105,23 @@ class Engine:
 
     def encode(self, texts: list[str]) -> tuple[Ids, Lengths]:
         """Ids without the tokenizer's own special tokens, and each text's number of them."""
-        if texts and self.has_fast():
+        fast = self.loaded.fast
+        if texts and self.has_fast() and fast is not None:
             try:
-                ids, lengths = _flat(self.loaded.fast, texts)
+                ids, lengths = fast.encode(texts)
             except UnicodeEncodeError:
                 raise
             except ValueError:
-                ids, lengths = _joined([self._encode_one(text) for text in texts])
-            if self._sample_agrees(texts, ids, lengths):
+                ids, lengths = _joined([self._encode_one(fast, text) for text in texts])
+            if self._sample_agrees(fast, texts, ids, lengths):
                 self.ran("fastokens")
                 return ids, lengths
             self._fall_back("its ids differ from the reference's on a sample of the input")
         return _joined([self._encode_slowly(text) for text in texts])
 
-    def _encode_one(self, text: str) -> Ids:
+    def _encode_one(self, fast: Fast, text: str) -> Ids:
         try:
-            return _flat(self.loaded.fast, [text])[0]
+            return fast.encode([text])[0]
         except ValueError:  # such as a byte that the vocabulary lacks
             self._warn("Using `tokenizers` for some documents, which `fastokens` cannot encode.")
             return self._encode_slowly(text)
@@ -133,7 +130,7 @@ class Engine:
         self.ran("tokenizers")
         return self.loaded.reference.encode(text)
 
-    def _sample_agrees(self, texts: list[str], ids: Ids, lengths: Lengths) -> bool:
+    def _sample_agrees(self, fast: Fast, texts: list[str], ids: Ids, lengths: Lengths) -> bool:
         """Check one short text of the result itself, and excerpts of others."""
         reference = self.loaded.reference
         size, self._sample = self._sample, _LATER_SAMPLES
@@ -142,7 +139,7 @@ class Engine:
             result = ids[lengths[:short].sum() :][: lengths[short]]
             if not np.array_equal(result, reference.encode(texts[short])):
                 return False
-        return _agree(self.loaded.fast, reference, _excerpts(texts, size))
+        return _agree(fast, reference, _excerpts(texts, size))
 
     def _fall_back(self, reason: str) -> None:
         self._trusted = False
@@ -156,22 +153,16 @@ class Engine:
             self.warnings.append(warning)
 
 
-def _flat(fast: Any, texts: list[str]) -> tuple[Ids, Lengths]:
-    ids, offsets = fast.encode_batch_flat(texts)
-    bounds = np.frombuffer(offsets, np.int64)
-    return np.frombuffer(ids, np.uint32), bounds[1:] - bounds[:-1]
-
-
 def _joined(encoded: list[Ids]) -> tuple[Ids, Lengths]:
     lengths = np.array([len(ids) for ids in encoded], np.int64)
     return np.concatenate([np.empty(0, np.uint32), *encoded]), lengths
 
 
-def _agree(fast: Any, reference: Reference, texts: list[str]) -> bool:
+def _agree(fast: Fast, reference: Reference, texts: list[str]) -> bool:
     """A text that the fast engine refuses is no disagreement: the reference gets such texts."""
     for text in texts:
         with suppress(ValueError):
-            if not np.array_equal(_flat(fast, [text])[0], reference.encode(text)):
+            if not np.array_equal(fast.encode([text])[0], reference.encode(text)):
                 return False
     return True
 

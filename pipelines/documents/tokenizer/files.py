@@ -68,7 +68,7 @@ def _files_in(folder: Path) -> Files:
 def _cached_files(repository: str) -> tuple[Files, bool]:
     """What the Hub's cache holds, and whether it is silent about any file.
 
-    This reads the cache's folders itself, because importing the Hub's client takes longer
+    This reads the cache's folders directly, because importing the Hub's client takes longer
     than all the rest of loading.
     """
     user_cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")

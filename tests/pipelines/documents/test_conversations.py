@@ -101,6 +101,8 @@ def test_weights_hold_in_a_template_that_copies_its_messages():
         {"instruction": "Hi\n\nyou", "input": "", "output": "Yo"},
         {"prompt": turns("Hi\n\nyou"), "completion": [{"role": "assistant", "content": "Yo"}]},
         {"prompt": turns("Hi\n\nyou"), "completion": "Yo"},
+        {"prompt": json.dumps(turns("Hi\n\nyou")), "completion": "Yo"},
+        {"prompt": "Hi\n\nyou", "completion": [{"role": "assistant", "content": "Yo"}]},
     ],
 )
 def test_every_shape_gives_the_same_document(row):
@@ -208,8 +210,12 @@ def test_the_date_is_the_builds():
 TURN = "'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'"
 HOME_MADE = {
     "no generation prompt": "{% for m in messages %}{{ TURN }}{% endfor %}",
-    "by index": "{% for i in range(messages|length) %}{% set m = messages[i] %}{{ TURN }}{% endfor %}",
-    "in a macro": "{% macro a() %}{% for m in messages %}{{ TURN }}{% endfor %}{% endmacro %}{{ a() }}",
+    "by index": (
+        "{% for i in range(messages|length) %}{% set m = messages[i] %}{{ TURN }}{% endfor %}"
+    ),
+    "in a macro": (
+        "{% macro a() %}{% for m in messages %}{{ TURN }}{% endfor %}{% endmacro %}{{ a() }}"
+    ),
     "headers ahead": (
         "<|im_start|>user\n{% for m in messages %}{{ m.content }}<|im_end|>\n<|im_start|>"
         "{{ 'user' if m.role == 'assistant' else 'assistant' }}\n{% endfor %}"

@@ -109,8 +109,8 @@ def test_a_fast_engine_that_errs_is_replaced_aloud(monkeypatch):
     real = loaded.fast
 
     class DropsAccents:
-        def encode_batch_flat(self, batch):
-            return real.encode_batch_flat([text.replace("é", "e") for text in batch])
+        def encode(self, batch):
+            return real.encode([text.replace("é", "e") for text in batch])
 
     monkeypatch.setattr(loaded, "fast", DropsAccents())
     sample = ["plain", "one café among many", *["plain"] * 50]

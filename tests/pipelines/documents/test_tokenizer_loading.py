@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from encoding_helpers import GPT2, SMOLLM2, documents, encode, small_bpe, spec_of
+from encoding_helpers import GPT2, SMOLLM2, documents, encode, encoder_for, small_bpe, spec_of
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
@@ -91,6 +91,20 @@ def test_each_model_type(tmp_path_factory, no_fallback, model_type):
         settings = {"tokenizer_class": name} if name else {}
         folder = tmp_path_factory.mktemp("tokenizer")
         assert_like_transformers(save(folder, settings, model_type, byte_level=False))
+
+
+def test_llamas_steps_run_on_the_fast_engine(tmp_path):
+    save(tmp_path, {"tokenizer_class": "LlamaTokenizer"}, byte_level=False)
+    auto = AutoTokenizer.from_pretrained(tmp_path)
+    prompts = ["The", " The", "▁The", "\nThe", "<s>The", "<x> The<x>user", "The  "]
+    rows = [{"prompt": prompt, "completion": " user 12"} for prompt in prompts]
+    encoder = encoder_for(rows, tmp_path)
+    for prompt, (ids, mask) in zip(prompts, documents(encoder.encode(rows)), strict=True):
+        expected = auto(prompt + " user 12", return_offsets_mapping=True)
+        assert ids[:-1] == expected["input_ids"]
+        assert mask[:-1] == [stop > len(prompt) for _, stop in expected["offset_mapping"]]
+    assert "fastokens" in encoder.engines
+    assert not encoder.warnings
 
 
 def test_older_files_of_special_and_added_tokens(tmp_path, no_fallback):

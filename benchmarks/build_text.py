@@ -1,0 +1,61 @@
+"""`thdpack build` against datasets.map and TRL's pack_dataset, each as a whole process.
+
+    python benchmarks/build_text.py corpus/*.jsonl --tokenizer openai-community/gpt2
+
+The files are JSON lines with a `text` field. Both sides read them, tokenize, add an EOS, split
+long documents, pack and write to disk, with the same number of workers and no cache of results.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+from whole_process import print_comparison, report_as_peer, run_peer, run_thdpack
+
+from thdpack.pipelines.documents import load_tokenizer
+
+
+def peer(arguments: argparse.Namespace) -> None:
+    from datasets import load_dataset
+    from transformers import AutoTokenizer
+    from trl import pack_dataset
+
+    started = time.perf_counter()
+    tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
+
+    def tokenize(batch):
+        encoded = tokenizer(batch["text"], return_attention_mask=False)["input_ids"]
+        return {"input_ids": [[*ids, tokenizer.eos_token_id] for ids in encoded]}
+
+    workers = {"num_proc": arguments.workers}
+    rows = load_dataset(
+        "json", data_files=arguments.files, split="train", cache_dir=arguments.peer, **workers
+    )
+    rows = rows.map(tokenize, batched=True, remove_columns=rows.column_names, **workers)
+    report_as_peer(pack_dataset(rows, arguments.pack_size, "bfd_split", workers), started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--pack-size", type=int, default=8192)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3, help="of thdpack; the median counts")
+    parser.add_argument("--peer", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.peer:
+        return peer(arguments)
+
+    load_tokenizer(arguments.tokenizer)  # so that neither side downloads it
+    megabytes = sum(Path(file).stat().st_size for file in arguments.files) / 1e6
+    print(f"{megabytes:.0f} MB, {arguments.tokenizer}, {arguments.workers} workers", flush=True)
+    settings = (arguments.files, arguments.tokenizer, arguments.pack_size, arguments.workers)
+    ours = [run_thdpack(*settings) for _ in range(arguments.runs)]
+    print_comparison("datasets.map + TRL", *run_peer(__file__), ours)
+
+
+if __name__ == "__main__":
+    main()
