@@ -1,3 +1,64 @@
-"""Pack documents once, offline, into THD shards for context-parallel training."""
+"""Pack documents once, offline, into THD shards for context-parallel training.
+
+`build` makes a dataset, `plan` compares layouts, `open` reads a dataset, and `load` streams it to a
+training loop. These names and `thdpack.train.adapters` are the public API; all else is internal.
+Each is imported on first use, so that only `load`, `Loader`, `Step` and `Batch` need torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Dataset",
+    "LayoutCost",
+    "Loader",
+    "Pack",
+    "Step",
+    "ThdpackError",
+    "build",
+    "load",
+    "open",
+    "plan",
+    "te_rows",
+]
+
+if TYPE_CHECKING:
+    from thdpack.calls import build, open, plan
+    from thdpack.packing.cp_partition import te_rows
+    from thdpack.packing.dataset import Dataset
+    from thdpack.packing.errors import ThdpackError
+    from thdpack.packing.pack import Pack
+    from thdpack.pipelines.build.survey import LayoutCost
+    from thdpack.train.batch import Batch
+    from thdpack.train.loader import Loader, Step
+
+    load = Loader
+
+_HOMES = {
+    "Batch": "train.batch",
+    "Dataset": "packing.dataset",
+    "LayoutCost": "pipelines.build.survey",
+    "Loader": "train.loader",
+    "Pack": "packing.pack",
+    "Step": "train.loader",
+    "ThdpackError": "packing.errors",
+    "build": "calls",
+    "load": "train.loader",
+    "open": "calls",
+    "plan": "calls",
+    "te_rows": "packing.cp_partition",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'thdpack' has no attribute {name!r}")
+    if _HOMES[name].startswith("train."):
+        from thdpack.packing.errors import require
+
+        require("torch", "pip install 'thdpack[train]'")
+    module = importlib.import_module(f"thdpack.{_HOMES[name]}")
+    return getattr(module, "Loader" if name == "load" else name)

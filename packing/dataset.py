@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from thdpack.packing.block import INDEX
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import TE_DOCUMENT_LIMIT, Layout, needed_alignment
-from thdpack.packing.manifest import read_manifest
+from thdpack.packing.manifest import VALIDATION, read_manifest
 from thdpack.packing.pack import Pack
 from thdpack.packing.shard import Shard
 from thdpack.packing.storage import Location
-from thdpack.packing.stored import StoredFile, read_checked
+from thdpack.packing.stored import read_checked
 
 
 class Dataset:
@@ -65,10 +65,19 @@ class Dataset:
             raise ThdpackError(f"{location} is not an index of {len(self)} packs. Rebuild it.")
         return np.frombuffer(data, dtype=INDEX, offset=len(header))
 
+    def validation(self) -> "Dataset | None":
+        """The validation split, if the build held one out."""
+        if self.manifest.validation is None:
+            return None
+        split = Dataset(self.location / VALIDATION)
+        if split.manifest.fingerprint != self.manifest.validation:
+            raise ThdpackError(f"{split.location} belongs to another build. Run the build again.")
+        return split
+
     def tokenizer_json(self) -> str | None:
         """The tokenizer that made the ids; None for `bytes` and for ids that came without one."""
-        stored: StoredFile | None = self.manifest.tokenizer and self.manifest.tokenizer.stored
-        return stored and bytes(read_checked(self.location / stored.file, stored)).decode()
+        stored = self.manifest.tokenizer.stored if self.manifest.tokenizer else None
+        return bytes(read_checked(self.location / stored.file, stored)).decode() if stored else None
 
     def serves(self, backend: str, cp_size: int = 1) -> bool:
         """Whether this back end can read the packs as they are, at this CP size."""

@@ -1,0 +1,163 @@
+"""The output folder: what may be replaced in it, and the commit that turns it into a dataset.
+
+Files are staged in the work folder and published under names that hold their checksums, so they
+never replace those of a dataset that is there. One write of the manifest then switches from the
+old dataset to the new. That needs no rename, and so is as safe in an object store.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.manifest import MANIFEST, VALIDATION, WORK, Manifest, parse_manifest
+from thdpack.packing.storage import Location
+from thdpack.pipelines.reports.card import dataset_card
+
+T = TypeVar("T")
+
+CARD = "README.md"
+REJECTS = "rejects.jsonl"
+_OUR_FILE = re.compile(r"(index|tokenizer)-[0-9a-f]{12}\.(npy|json)|\..*\.[0-9a-f]{12}\.tmp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staged:
+    """A finished dataset. `files` is where each of `manifest.stored_files` waits."""
+
+    manifest: Manifest
+    files: list[Location]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Existing:
+    build_key: str | None  # None if its manifest is damaged
+
+
+def examine(out: Location) -> Existing | None:
+    """The dataset in `out`, if there is one. Refuses a folder that holds something else."""
+    if out.is_local and out.exists() and not os.path.isdir(out.path):
+        raise ThdpackError(f"--out {out} is not a folder. Give a new or empty folder.")
+    names = out.names()
+    if MANIFEST in names:
+        data = (out / MANIFEST).read()
+        try:
+            return Existing(build_key=parse_manifest(data, out / MANIFEST).build_key)
+        except ThdpackError:
+            if any(name.startswith("index-") and _OUR_FILE.fullmatch(name) for name in names):
+                return Existing(build_key=None)
+    others = [name for name in names if not name.startswith(".") and name != "lost+found"]
+    if WORK in names:  # an interrupted commit may have left these
+        others = [
+            n for n in others if n not in ("shards", VALIDATION) and not _OUR_FILE.fullmatch(n)
+        ]
+    if others:
+        raise ThdpackError(
+            f"--out {out} holds {others[0]} and is not a dataset, so it is left alone, even with "
+            "--overwrite. Give a new or empty folder."
+        )
+    return None
+
+
+@contextlib.contextmanager
+def created(out: Location) -> Iterator[None]:
+    """Make a local folder, and take it away again if nothing stays in it."""
+    is_new = out.is_local and not out.exists()
+    if is_new:
+        os.makedirs(out.path, exist_ok=True)
+    try:
+        yield
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                os.rmdir(out.path)
+
+
+def commit(
+    out: Location,
+    main: Staged,
+    validation: Staged | None,
+    rejects: Location | None,
+    confirm_lock: Callable[[], None],
+) -> None:
+    """The validation split's manifest is written just before the main one, which names it."""
+    datasets = [(out / VALIDATION, validation)] if validation else []
+    datasets.append((out, main))
+    confirm_lock()
+    previous = {folder: _read(folder / MANIFEST) for folder, _ in datasets}
+    added = [pair for folder, staged in datasets for pair in _missing(folder, staged)]
+    try:
+        _each(added, lambda pair: pair[0].publish(pair[1]))
+        confirm_lock()
+        for folder, staged in datasets:
+            (folder / MANIFEST).write(staged.manifest.to_json())
+    except BaseException:
+        with contextlib.suppress(OSError, ThdpackError):  # running again mends what this cannot
+            confirm_lock()
+            if _read(out / MANIFEST) == previous[out]:
+                _roll_back(previous, [target for _, target in added])
+        raise
+    if rejects:
+        rejects.publish(out / REJECTS)
+    else:
+        (out / REJECTS).remove()
+    (out / CARD).write(dataset_card(main.manifest).encode())
+    confirm_lock()
+    _sweep(out, main.manifest)
+    if validation or (out / VALIDATION / "shards").names():
+        _sweep(out / VALIDATION, validation.manifest if validation else None)
+
+
+def _read(location: Location) -> bytes | None:
+    try:
+        return location.read()
+    except FileNotFoundError:
+        return None
+
+
+def _missing(folder: Location, staged: Staged) -> list[tuple[Location, Location]]:
+    """The new files. One that is there by name may be damaged, so it is replaced at once."""
+    present = {*folder.names(), *(f"shards/{name}" for name in (folder / "shards").names())}
+    pairs = zip(staged.files, staged.manifest.stored_files, strict=True)
+    again, new = list[tuple[Location, Location]](), list[tuple[Location, Location]]()
+    for source, stored in pairs:
+        (again if stored.file in present else new).append((source, folder / stored.file))
+    _each(again, lambda pair: pair[0].publish(pair[1]))
+    return new
+
+
+def _roll_back(previous: dict[Location, bytes | None], added: list[Location]) -> None:
+    for folder, data in previous.items():
+        if data is None:
+            (folder / MANIFEST).remove()
+        elif _read(folder / MANIFEST) != data:
+            (folder / MANIFEST).write(data)
+    _each(added, Location.remove)
+
+
+def _sweep(folder: Location, manifest: Manifest | None) -> None:
+    """Remove the files of earlier builds, and nothing that a person put here."""
+    kept = {stored.file for stored in manifest.stored_files} if manifest else set()
+    ours = [name for name in folder.names() if _OUR_FILE.fullmatch(name)]
+    shards = (folder / "shards").names()
+    ours += [f"shards/{name}" for name in shards if name.endswith((".arrow", ".tmp"))]
+    if manifest is None:
+        (folder / MANIFEST).remove()
+    _each([folder / name for name in ours if name not in kept], Location.remove)
+    if manifest is None and folder.is_local:
+        with contextlib.suppress(OSError):
+            os.rmdir((folder / "shards").path)
+            os.rmdir(folder.path)
+
+
+def _each(items: Sequence[T], action: Callable[[T], None]) -> None:
+    """In threads: in an object store each is a request."""
+    pool = ThreadPoolExecutor(16)
+    try:
+        list(pool.map(action, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

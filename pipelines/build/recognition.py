@@ -1,0 +1,67 @@
+"""Recognize what kind of rows a source's files hold, from the first rows of each."""
+
+from dataclasses import fields
+from typing import Any
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.storage import Location
+from thdpack.pipelines.build.settings import Ingredient, SourceSettings
+from thdpack.pipelines.build.small_files import read_text
+from thdpack.pipelines.documents import RowFormat, RowOptions, TokenizerSpec, detect
+from thdpack.pipelines.rows import InputFile, Part, Row, RowError
+from thdpack.pipelines.sources import read_part
+
+_SAMPLE_ROWS = 100
+_FILES_RECOGNIZED = 64  # in a source with more files, the first stands for all
+
+
+def recognize_files(
+    ingredient: Ingredient, files: list[InputFile], tokenizer: TokenizerSpec | None
+) -> list[tuple[RowFormat, list[InputFile]]]:
+    """The files by kind. One of no known kind goes with the first, where its rows will be named."""
+    options = _row_options(ingredient.settings)
+    kinds: dict[object, tuple[RowFormat, list[InputFile]]] = {}
+    unknown: list[InputFile] = []
+    if 1 < len(files) <= _FILES_RECOGNIZED and not ingredient.is_stream:
+        for file in files:
+            try:
+                found = _format(ingredient, [file], options, tokenizer)
+            except ThdpackError:
+                unknown.append(file)
+                continue
+            kind = (found.kind, found.shape, found.template_hash, *map(str.casefold, found.fields))
+            kinds.setdefault(kind, (found, []))[1].append(file)
+    groups = list(kinds.values())
+    if len(groups) <= 1:
+        return [(groups[0][0] if groups else _format(ingredient, files, options, tokenizer), files)]
+    groups[0][1].extend(unknown)
+    return groups
+
+
+def _row_options(settings: SourceSettings) -> RowOptions:
+    values: dict[str, Any] = {f.name: getattr(settings, f.name) for f in fields(RowOptions)}
+    if settings.chat_template is not None:
+        values["chat_template"] = read_text(Location(settings.chat_template), "chat template")
+    return RowOptions(**values)
+
+
+def _format(
+    ingredient: Ingredient,
+    files: list[InputFile],
+    options: RowOptions,
+    tokenizer: TokenizerSpec | None,
+) -> RowFormat:
+    """From the first batch that has a readable row."""
+    first_error = None
+    for file in files:
+        label = ingredient.name if ingredient.is_stream else str(file.location)
+        for batch in read_part(Part(file=file, size=file.size)):
+            sample: list[Row] = [row for row in batch.rows if not isinstance(row, RowError)]
+            if sample:
+                try:
+                    return detect(sample[:_SAMPLE_ROWS], options, tokenizer)
+                except ThdpackError as error:
+                    raise ThdpackError(f"{label}: {error}") from None
+            if batch.rows and first_error is None:
+                first_error = f"{label}, {batch.unit} {batch.lines[0]}: {batch.rows[0]}"
+    raise ThdpackError(first_error or f"{ingredient.name} holds no rows. Give a source that does.")

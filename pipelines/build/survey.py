@@ -1,0 +1,168 @@
+"""What each of several layouts would cost, by running a build up to its plan."""
+
+import contextlib
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thdpack.packing.balance import pack_cost, slowest_rank_factor
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.layout import Layout
+from thdpack.packing.ledger import Count, Ledger
+from thdpack.packing.manifest import Totals
+from thdpack.packing.planner import plan_packs
+from thdpack.packing.storage import Location
+from thdpack.packing.totals import count_totals
+from thdpack.pipelines.build.arranging import Arranger
+from thdpack.pipelines.build.job import open_job
+from thdpack.pipelines.build.lengths_file import as_lengths, read_lengths
+from thdpack.pipelines.build.reading import Reader
+from thdpack.pipelines.build.request import Request, make_request
+from thdpack.pipelines.progress import Progress
+from thdpack.pipelines.stages.overlong import split_lengths, too_long
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutCost:
+    """What a build with this layout would give. Only `slowest_rank_factor` is modelled."""
+
+    layout: Layout
+    totals: Totals
+    ledger: Ledger  # of all sources together
+    lower_bound: int  # on packs
+    slowest_rank_factor: float
+
+
+# The totals, the ledger, the lower bound, and the cost of each pack of one partition.
+_Outcome = tuple[Totals, Ledger, int, NDArray[np.float64]]
+
+
+def survey(
+    sources: Any,
+    *,
+    lengths: Any,
+    pack_sizes: Sequence[int],
+    backends: Sequence[str],
+    cp_sizes: Sequence[int],
+    align: int,
+    max_documents: int | None,
+    dp_size: int,
+    global_batch: int,
+    **options: Any,
+) -> list[LayoutCost]:
+    if (sources is None) == (lengths is None):
+        raise ThdpackError("Give either sources or --lengths.")
+    if min(dp_size, global_batch) < 1 or not (pack_sizes and backends and cp_sizes):
+        raise ThdpackError("Give at least one layout, and a --dp-size and --global-batch above 0.")
+    layouts = [
+        Layout(
+            backend=backend, pack_size=size, cp_size=cp, align=align, max_documents=max_documents
+        )
+        for size, cp, backend in dict.fromkeys(product(pack_sizes, cp_sizes, backends))
+    ]
+    request = make_request("lengths" if sources is None else sources, options)
+    known: dict[object, LayoutCost] = {}
+    with contextlib.ExitStack() as stack:
+        if sources is None:
+            outcome = _from_lengths(lengths, request)
+        else:
+            outcome = stack.enter_context(_from_sources(request, min(pack_sizes)))
+        for shape, layout in {_shape(layout): layout for layout in layouts}.items():
+            totals, ledger, bound, costs = outcome(layout)
+            factor = (
+                slowest_rank_factor(costs, ranks=dp_size, global_batch=global_batch)
+                if len(costs)
+                else 1.0
+            )
+            known[shape] = LayoutCost(
+                layout=layout,
+                totals=totals,
+                ledger=ledger,
+                lower_bound=bound,
+                slowest_rank_factor=factor,
+            )
+    return [replace(known[_shape(layout)], layout=layout) for layout in layouts]
+
+
+def _shape(layout: Layout) -> object:
+    """All that a plan depends on."""
+    return layout.pack_size, layout.alignment, layout.document_limit
+
+
+@contextlib.contextmanager
+def _from_sources(request: Request, least_pack_size: int) -> Iterator[Callable[[Layout], _Outcome]]:
+    """The sources are tokenized once, into a scratch folder that is removed at the end."""
+    root = Location(request.resources.scratch or tempfile.gettempdir()).absolute()
+    scratch = root / f"thdpack-plan-{uuid.uuid4().hex}"
+
+    def outcome(layout: Layout) -> _Outcome:
+        arrangement = arranger.arrange(uuid.uuid4().hex, layout)
+        _, first = arrangement.partitions[0]
+        table, bounds = first.read(scratch, 0, first.totals.packs)
+        ledger = sum((source.ledger for source in arrangement.sources), Ledger())
+        costs = _costs(table["length"], bounds)
+        return arrangement.totals, ledger, arrangement.planning.lower_bound, costs
+
+    try:
+        with open_job(scratch, request.resources) as job:
+            corpus = Reader(job, request).read(least_pack_size)
+            arranger = Arranger(replace(job, progress=Progress(quiet=True)), request, corpus)
+            yield outcome
+    finally:
+        scratch.remove()
+
+
+def _from_lengths(given: Any, request: Request) -> Callable[[Layout], _Outcome]:
+    """Every token but a document's first counts as a target."""
+    if request.settings.tokens or request.settings.validation:
+        raise ThdpackError("--tokens and --validation need sources, not --lengths.")
+    if isinstance(given, str | os.PathLike):
+        lengths = read_lengths(Location(given))
+    else:
+        lengths = as_lengths(given if hasattr(given, "__len__") else list(given))
+    overlong = request.ingredients[0].settings.overlong or "split"
+
+    def outcome(layout: Layout) -> _Outcome:
+        pieces, ledger = _fit(lengths, layout.pack_size, overlong)
+        plan = plan_packs(pieces, layout, request.settings.seed)
+        totals = count_totals(pieces, plan.offsets, int(pieces.sum()) - len(pieces), layout)
+        return totals, ledger, int(plan.lower_bound), _costs(pieces[plan.order], plan.offsets)
+
+    return outcome
+
+
+def _fit(
+    lengths: NDArray[np.int64], pack_size: int, overlong: str
+) -> tuple[NDArray[np.int64], Ledger]:
+    """The lengths that get packed under an overlong policy."""
+    over = lengths[lengths > pack_size]
+    long, empty = Count(len(over), int(over.sum())), Count(int((lengths == 0).sum()))
+    if long and overlong == "error":
+        raise ThdpackError(f"Of the lengths given, {too_long(int(over[0]), pack_size)}")
+    dropped = {"empty": empty, "overlong": long if overlong == "drop" else Count()}
+    lost = (
+        Count(len(over), long.tokens - len(over) * pack_size) if overlong == "truncate" else Count()
+    )
+    usable = lengths[lengths <= pack_size] if overlong == "drop" else lengths
+    usable = np.minimum(usable, pack_size) if overlong == "truncate" else usable
+    ledger = Ledger(
+        read=Count(len(lengths), int(lengths.sum())),
+        kept=Count(len(usable) - empty.documents, int(usable.sum())),
+        truncated=lost,
+        dropped={reason: count for reason, count in dropped.items() if count},
+        split=long if overlong == "split" else Count(),
+    )
+    return split_lengths(usable, pack_size)[2] if long or empty else usable, ledger
+
+
+def _costs(lengths: NDArray[Any], bounds: NDArray[Any]) -> NDArray[np.float64]:
+    """Of each pack, for lengths in the plan's order."""
+    wide = lengths.astype(np.int64)
+    return pack_cost(np.add.reduceat(wide, bounds[:-1]), np.add.reduceat(wide * wide, bounds[:-1]))

@@ -1,0 +1,39 @@
+"""Where tasks run. An executor decides nothing about their results."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from thdpack.pipelines.stages.task import R, Task
+
+EXECUTORS = ("local", "ray")
+ATTEMPTS = 3  # for a task whose worker dies
+
+# The parallelism is in the tasks, so each library gets one thread.
+WORKER_ENVIRONMENT = {
+    "FASTOKENS_BPE_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class Executor(Protocol):
+    @property
+    def workers(self) -> int: ...
+
+    def finish(self, tasks: Sequence[Task[R]]) -> Iterator[tuple[int, R]]:
+        """Finish every task, and yield each one's place and result as it ends."""
+
+
+def open_executor(
+    name: str, workers: int | None, address: str | None
+) -> AbstractContextManager[Executor]:
+    if name == "ray":
+        from thdpack.pipelines.executors.ray import on_ray
+
+        return on_ray(workers, address)
+    from thdpack.pipelines.executors.local import LocalExecutor
+
+    return LocalExecutor(workers)

@@ -1,0 +1,96 @@
+"""Run tasks on this machine's cores.
+
+loky's workers are fresh interpreters that do not import the caller's script, and its pool notices
+when one is killed.
+"""
+
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from itertools import islice
+from typing import Any, Self
+
+from thdpack.packing.errors import ThdpackError
+from thdpack.pipelines.executors import ATTEMPTS, WORKER_ENVIRONMENT
+from thdpack.pipelines.stages.task import R, Task
+
+
+class LocalExecutor:
+    def __init__(self, workers: int | None) -> None:
+        if workers is None:
+            import loky
+
+            workers = loky.cpu_count()  # minds affinity and cgroup limits
+        self.workers: int = workers
+        self._pool: Any = None
+        self._pool_size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def finish(self, tasks: Sequence[Task[R]]) -> Iterator[tuple[int, R]]:
+        if self.workers == 1 or (len(tasks) <= 1 and self._pool is None):
+            yield from enumerate(task.finish() for task in tasks)
+            return
+        left, deaths = dict(enumerate(tasks)), 0
+        while left:
+            try:
+                for place, result in self._attempt(dict(left)):
+                    del left[place]
+                    yield place, result
+            except BrokenExecutor:
+                self._stop()
+                if (deaths := deaths + 1) == ATTEMPTS:
+                    raise ThdpackError(
+                        f"A worker was killed {ATTEMPTS} times, most likely for lack of memory. "
+                        "Run the same command with fewer --workers; finished tasks are kept."
+                    ) from None
+
+    def _attempt(self, tasks: dict[int, Task[R]]) -> Iterator[tuple[int, R]]:
+        self._start(min(self.workers, len(tasks)))
+        waiting, running = iter(tasks.items()), dict[Future[R], int]()
+        while True:
+            for place, task in islice(waiting, 2 * self._pool_size - len(running)):
+                running[self._pool.submit(task.finish)] = place
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield running.pop(future), future.result()
+
+    def _start(self, size: int) -> None:
+        import loky
+
+        if size > self._pool_size:
+            self._stop()
+            # loky replaces a worker whose memory has grown, and warns about that.
+            warnings.filterwarnings("ignore", "A worker stopped while some jobs")
+            self._pool_size, self._pool = (
+                size,
+                loky.ProcessPoolExecutor(
+                    size, initializer=_serve, initargs=(os.getpid(),), env=WORKER_ENVIRONMENT
+                ),
+            )
+
+    def _stop(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(kill_workers=True)
+            self._pool, self._pool_size = None, 0
+
+
+def _serve(driver: int) -> None:
+    """Leave Ctrl-C to the driver, and do not outlive it, even if it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == driver:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

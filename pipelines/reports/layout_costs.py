@@ -1,0 +1,67 @@
+"""The table of `thdpack plan`, and its JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from thdpack.pipelines.build.survey import LayoutCost
+
+_HEADINGS = (
+    ("Pack", "size"),
+    ("Back", "end"),
+    ("CP", "size"),
+    ("", "Packs"),
+    ("Targets", "a pack"),
+    ("Alignment", "padding"),
+    ("Tail", "padding"),
+    ("Documents", "cut"),
+    ("", "dropped"),
+    ("Slowest", "rank*"),
+)
+
+
+def cost_json(cost: LayoutCost) -> dict[str, Any]:
+    layout, totals, ledger = cost.layout, cost.totals, cost.ledger
+    kinds = ("real", "targets", "alignment_padding", "tail_padding")
+    return {
+        "backend": layout.backend,
+        "cp_size": layout.cp_size,
+        "pack_size": layout.pack_size,
+        "alignment": layout.alignment,
+        "packs": totals.packs,
+        "documents": totals.documents,
+        "tokens": {kind: getattr(totals, kind) for kind in kinds},
+        "lower_bound": cost.lower_bound,
+        "documents_split": ledger.split.documents,
+        "documents_truncated": ledger.truncated.documents,
+        "documents_dropped": {reason: count.documents for reason, count in ledger.dropped.items()},
+        "slowest_rank_factor": cost.slowest_rank_factor,
+    }
+
+
+def cost_table(costs: Sequence[LayoutCost], dp_size: int, global_batch: int) -> str:
+    """Plain text, so that no terminal width cuts a number."""
+    rows = [*zip(*_HEADINGS, strict=True), *map(_cells, costs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    note = (
+        f"* Modelled: a step's time over its time if no rank waited, with {dp_size} "
+        f"data-parallel ranks\n  and {global_batch} packs a step. Padding is a share of all rows."
+    )
+    return "\n".join([*lines, "", note])
+
+
+def _cells(cost: LayoutCost) -> tuple[str, ...]:
+    layout, totals, ledger = cost.layout, cost.totals, cost.ledger
+    rows = max(totals.packs * layout.pack_size, 1)
+    return (
+        f"{layout.pack_size:,}",
+        layout.backend,
+        str(layout.cp_size),
+        f"{totals.packs:,}",
+        f"{totals.targets / max(totals.packs, 1):,.0f}",
+        f"{totals.alignment_padding / rows:.2%}",
+        f"{totals.tail_padding / rows:.2%}",
+        f"{ledger.split.documents + ledger.truncated.documents:,}",
+        f"{ledger.all_dropped.documents:,}",
+        f"{cost.slowest_rank_factor:.2f}",
+    )

@@ -1,0 +1,1 @@
+"""The tasks of a build, and the spill files through which they pass tokens."""
