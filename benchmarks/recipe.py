@@ -9,6 +9,7 @@ steps, and the figures are those of the last 20. Every rank must be able to read
 """
 
 import gc
+import itertools
 import json
 import statistics
 import subprocess
@@ -25,6 +26,7 @@ from gpu_workloads import TABLE_HELP, WORKLOADS, draw_lengths
 from thdpack.packing.layout import needed_alignment
 from thdpack.train.architecture import read_config
 from thdpack.train.launch import launch
+from thdpack.train.loader import Loader
 from thdpack.train.options import TrainOptions
 from thdpack.train.ranks import join_ranks
 from thdpack.train.run import train
@@ -33,7 +35,7 @@ RECIPE = Path(__file__).resolve().parents[1] / "recipes" / "qwen3-moe-2-layers"
 STEPS, WARM_UP = 30, 10
 HEADER = (
     f"{'lengths':<13}{'back end':<9}{'align':>5}{'step ms':>9}{'rows/s':>10}{'real/s':>10}"
-    f"{'targets/s':>11}{'data wait':>11}{'plan ms':>9}{'peak GiB':>10}"
+    f"{'targets/s':>11}{'data wait':>11}{'plan ms':>9}{'peak GiB':>10}{'Mpairs':>8}"
 )
 
 
@@ -101,6 +103,14 @@ def summarize(metrics):
     )
 
 
+def attention_work(dataset, global_batch):
+    """Millions of query-key pairs in a measured step. Two packings put other packs there."""
+    with Loader(dataset, global_batch=global_batch) as loader:
+        steps = itertools.islice(loader, WARM_UP, STEPS)
+        lengths = torch.cat([b.cu_seqlens.diff().long() for step in steps for b in step.batches])
+    return int((lengths * (lengths + 1) // 2).sum()) / (STEPS - WARM_UP) / 1e6
+
+
 def on_rank(settings):
     runs = [(backend, align) for align in settings["aligns"] for backend in ("te", "magi")]
     with join_ranks(cp_size=settings["cp_size"], device="cuda") as ranks:
@@ -114,7 +124,9 @@ def on_rank(settings):
             for backend, align in [*runs, ("magi", 1)]:
                 metrics = run(workload, backend, align, settings)
                 if ranks.rank == 0:
-                    print(f"{workload:<13}{backend:<9}{align:>5}{summarize(metrics)}", flush=True)
+                    pairs = attention_work(settings["work"] / f"{workload}-{align}", ranks.dp_size)
+                    line = f"{workload:<13}{backend:<9}{align:>5}{summarize(metrics)}{pairs:>8.1f}"
+                    print(line, flush=True)
 
 
 @click.command(help=__doc__)

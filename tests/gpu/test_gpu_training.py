@@ -60,6 +60,12 @@ def test_all_back_ends_give_the_same_losses(folder, reference, tolerance, cp_siz
     assert max(distances) <= tolerance
 
 
+def test_float32_under_cp_repeats_the_first_steps(folder, reference):
+    options = options_for(folder, "float32", backend="torch", cp_size=2, dtype="float32", steps=3)
+    (losses,) = run_all([options], 2)
+    assert distance("float32, CP 2", losses, reference[:3]) < 1e-5
+
+
 def test_attention_across_documents_would_show(folder, reference, tolerance):
     with leaking():
         (losses,) = run_all([options_for(folder, "leak", backend="torch", cp_size=1)], 1)
