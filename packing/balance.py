@@ -39,7 +39,9 @@ def deal(costs: ArrayLike, ranks: int) -> list[Positions]:
     return [np.flatnonzero(owners == rank) for rank in range(ranks)]
 
 
-def group_steps(costs: ArrayLike, global_batch: int, rng: np.random.Generator) -> Positions:
+def group_steps(
+    costs: ArrayLike, global_batch: int, rng: np.random.Generator | np.random.RandomState
+) -> Positions:
     """Reorder one window's packs so that like costs share a step, with the steps in random order.
 
     The packs of a short last step stay where they are, so no cost is favoured for it.

@@ -43,7 +43,8 @@ def plan_packs(lengths: NDArray[np.integer[Any]], layout: Layout, seed: int) -> 
     present = np.flatnonzero(counts)[::-1]
     capacity = layout.pack_size // layout.alignment
     solution = solve(Histogram.of(present, counts[present], capacity, layout.document_limit))
-    order, offsets = _draw(sizes, solution.assignment, np.random.default_rng(seed))
+    # Unlike Generator, RandomState gives the same stream in every release of numpy.
+    order, offsets = _draw(sizes, solution.assignment, np.random.RandomState(np.random.PCG64(seed)))
     return Plan(
         order=order, offsets=offsets, lower_bound=solution.lower_bound, method=solution.method
     )
@@ -62,7 +63,7 @@ def _sizes(lengths: NDArray[np.integer[Any]], layout: Layout) -> NDArray[np.inte
 
 
 def _draw(
-    sizes: NDArray[np.integer[Any]], assignment: Assignment, rng: np.random.Generator
+    sizes: NDArray[np.integer[Any]], assignment: Assignment, rng: np.random.RandomState
 ) -> tuple[Ints, Ints]:
     shuffled = rng.permutation(len(sizes))
     # One sort of (pack, place in the shuffle) gathers the packs and leaves each in random order.

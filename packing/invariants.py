@@ -1,0 +1,87 @@
+"""What must hold of every pack, checked a block at a time.
+
+T is the pack size, P the block's packs and N their documents.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thdpack.packing.block import Block
+from thdpack.packing.layout import Layout
+from thdpack.packing.manifest import Manifest
+from thdpack.packing.pack import real_rows
+
+Breach = tuple[str, NDArray[np.bool_]]
+"""What is wrong, and [P] for which packs."""
+
+
+def boundary_breaches(block: Block, layout: Layout) -> list[Breach]:
+    """Faults of the boundaries. Nothing else in a block has a meaning until there are none."""
+    documents = np.diff(block.bounds)
+    if not documents.all():
+        return [("it holds no document", documents == 0)]
+    firsts = block.bounds[:-1] + np.arange(len(block))
+    lengths, slots = block.lengths(), block.slots()
+    spare = slots - layout.slots(lengths)
+    is_last = np.zeros(len(lengths), np.bool_)
+    is_last[block.bounds[1:] - 1] = True
+    ends = block.cu_seqlens_padded[firsts + documents]
+    return _found(
+        ("cu_seqlens does not start at 0", block.cu_seqlens[firsts] != 0),
+        ("cu_seqlens_padded does not start at 0", block.cu_seqlens_padded[firsts] != 0),
+        (f"cu_seqlens_padded does not end at {layout.pack_size}", ends != layout.pack_size),
+        ("a document has no tokens", _by_pack(block, lengths < 1)),
+        (
+            f"a slot is not its document rounded up to the alignment, {layout.alignment}",
+            _by_pack(block, np.where(is_last, spare < 0, spare != 0)),
+        ),
+    )
+
+
+def content_breaches(block: Block, manifest: Manifest) -> list[Breach]:
+    """Faults of the ids, masks and origins of a block whose boundaries are right."""
+    ids, mask, slots = block.input_ids, block.loss_mask(), block.slots()
+    padding = ~real_rows(block.lengths(), slots).reshape(ids.shape)
+    first_is_target = mask.ravel()[np.cumsum(slots) - slots]
+    limit = manifest.layout.document_limit or manifest.layout.pack_size
+    return _found(
+        (f"it holds more than {limit} documents", np.diff(block.bounds) > limit),
+        (
+            f"an id is outside the vocabulary of {manifest.vocab_size}",
+            (ids.min(axis=1) < 0) | (ids.max(axis=1).astype(np.int64) >= manifest.vocab_size),
+        ),
+        (
+            f"its padding holds another id than {manifest.pad_id}",
+            (padding & (ids != manifest.pad_id)).max(axis=1),
+        ),
+        ("loss_mask is true on padding", (padding & mask).max(axis=1)),
+        ("loss_mask is true on a document's first token", _by_pack(block, first_is_target)),
+        *_origin_breaches(block, len(manifest.sources)),
+    )
+
+
+def index_breaches(counted: NDArray[np.void], stored: NDArray[np.void]) -> list[Breach]:
+    names = counted.dtype.names or ()
+    return _found(*((f"the index has the wrong {n}", counted[n] != stored[n]) for n in names))
+
+
+def _origin_breaches(block: Block, sources: int) -> Iterator[Breach]:
+    origins = block.origins
+    unknown = (origins["source"] < 0) | (origins["source"] >= sources)
+    yield "a document's source is not in the manifest", _by_pack(block, unknown)
+    for name in ("row", "copy", "piece"):
+        yield f"a document's {name} is negative", _by_pack(block, origins[name] < 0)
+    uncut = origins["cut_target"] & (origins["piece"] == 0)
+    yield "cut_target is true on a document's first piece", _by_pack(block, uncut)
+
+
+def _by_pack(block: Block, documents: NDArray[Any]) -> NDArray[np.bool_]:
+    packs: NDArray[np.bool_] = np.logical_or.reduceat(documents, block.bounds[:-1])
+    return packs
+
+
+def _found(*breaches: Breach) -> list[Breach]:
+    return [breach for breach in breaches if breach[1].any()]

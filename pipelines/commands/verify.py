@@ -1,0 +1,40 @@
+"""`thdpack verify`"""
+
+import click
+
+_MOST_SHOWN = 50
+
+
+@click.command("verify")
+@click.argument("folder", metavar="DIR")
+def command(folder: str) -> None:
+    """Check a dataset's checksums and every invariant of the format.
+
+    Reads all of DIR, its validation split too. Each fault names its shard and pack, and the exit
+    status is 1 if there is any.
+
+    \b
+    Examples:
+      thdpack verify packed
+      thdpack verify s3://bucket/packed
+    """
+    from thdpack.packing.errors import ThdpackError
+    from thdpack.packing.storage import Location, redact
+    from thdpack.packing.verify import verify
+    from thdpack.pipelines.reports.terminal import byte_progress, say
+    from thdpack.pipelines.reports.wording import plural
+
+    with byte_progress("Verifying") as progress:
+        found = verify(folder, progress)
+    for note in found.notes:
+        say(f"Note: {note}")
+    for fault in found.faults[:_MOST_SHOWN]:
+        say(redact(fault), "red")
+    if found.faults:
+        shown = f", the first {_MOST_SHOWN} shown" if len(found.faults) > _MOST_SHOWN else ""
+        raise ThdpackError(
+            f"{Location(folder)} failed verification: {plural(len(found.faults), 'fault')}{shown}. "
+            "Do not train on it; copy it again or rebuild it."
+        )
+    checked = f"{plural(found.packs, 'pack')} in {plural(found.shards, 'shard')}"
+    say(f"OK: {Location(folder)} is sound ({checked}).", "green")

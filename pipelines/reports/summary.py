@@ -1,0 +1,105 @@
+"""A dataset's figures as JSON values, from its manifest and its index alone."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thdpack.packing.balance import Costs, pack_cost, slowest_rank_factor
+from thdpack.packing.dataset import Dataset
+from thdpack.packing.ledger import Ledger
+from thdpack.packing.manifest import Manifest, Source
+
+Summary = dict[str, Any]
+
+# The run whose steps are modelled.
+_RANKS, _GLOBAL_BATCH, _WINDOW = 8, 32, 32
+_MOST_SAMPLED = 8192
+
+
+def summarize(dataset: Dataset) -> Summary:
+    manifest, layout, totals = dataset.manifest, dataset.layout, dataset.manifest.totals
+    tokenizer, planning = manifest.tokenizer, manifest.planning
+    return {
+        "path": str(dataset.location),
+        "format_version": manifest.format_version,
+        "fingerprint": manifest.fingerprint,
+        "backend": layout.backend,
+        "cp_size": layout.cp_size,
+        "pack_size": layout.pack_size,
+        "alignment": layout.alignment,
+        "document_limit": layout.document_limit,
+        "packs": totals.packs,
+        "documents": totals.documents,
+        "shards": len(manifest.shards),
+        "bytes": sum(stored.bytes for stored in manifest.stored_files),
+        "tokens": {
+            name: getattr(totals, name)
+            for name in ("real", "targets", "alignment_padding", "tail_padding")
+        },
+        "token_type": manifest.token_type,
+        "vocab_size": manifest.vocab_size,
+        "pad_id": manifest.pad_id,
+        "tokenizer": tokenizer and {k: v for k, v in asdict(tokenizer).items() if k != "stored"},
+        "planning": asdict(planning) | {"gap": totals.packs - planning.lower_bound},
+        "lengths": _lengths(manifest),
+        "documents_per_pack": _documents_per_pack(dataset.index["documents"]),
+        "balance": _balance(sample_costs(dataset)),
+        "readers": _readers(dataset),
+        "ledger": asdict(sum((source.ledger for source in manifest.sources), Ledger())),
+        "sources": [_source(source, totals.real) for source in manifest.sources],
+        "settings": manifest.settings,
+        "validation": manifest.validation,
+    }
+
+
+def sample_costs(dataset: Dataset) -> Costs:
+    """The modelled costs of packs at even intervals; of all, in a small dataset."""
+    sample = dataset.index[:: max(1, math.ceil(len(dataset) / _MOST_SAMPLED))]
+    return pack_cost(sample["real_tokens"], sample["attention_cost"])
+
+
+def _lengths(manifest: Manifest) -> list[dict[str, int]]:
+    counts = manifest.totals.length_histogram
+    first = next((k for k, count in enumerate(counts) if count), 0)
+    return [
+        {"min": 2**k // 2 + 1, "max": min(2**k, manifest.layout.pack_size), "documents": counts[k]}
+        for k in range(first, len(counts))
+    ]
+
+
+def _documents_per_pack(documents: NDArray[Any]) -> dict[str, float]:
+    if not len(documents):
+        return dict.fromkeys(("min", "mean", "max"), 0)
+    mean = int(documents.sum(dtype=np.int64)) / len(documents)
+    return {"min": int(documents.min()), "mean": mean, "max": int(documents.max())}
+
+
+def _balance(costs: Costs) -> dict[str, float] | None:
+    if len(costs) < _GLOBAL_BATCH:
+        return None
+    costs = costs[: len(costs) - len(costs) % _GLOBAL_BATCH]
+    run = {"ranks": _RANKS, "global_batch": _GLOBAL_BATCH}
+    return {
+        **run,
+        "window": _WINDOW,
+        "modelled_slowest_rank_factor": slowest_rank_factor(costs, **run),
+        "modelled_with_window": slowest_rank_factor(costs, **run, window=_WINDOW),
+    }
+
+
+def _readers(dataset: Dataset) -> dict[str, list[int] | str]:
+    alignment = dataset.layout.alignment
+    sizes = [1, *(c for c in range(2, alignment // 2 + 1) if alignment % (2 * c) == 0)]
+    return {"te": [c for c in sizes if dataset.serves("te", c)], "magi": "any", "torch": "any"}
+
+
+def _source(source: Source, real: int) -> dict[str, Any]:
+    content = asdict(source)
+    content["share_asked"] = content.pop("share")
+    content["share_reached"] = source.ledger.stored_tokens / max(1, real)
+    content["tokens"] = source.ledger.stored_tokens
+    content["files"] = len(source.files)
+    return content

@@ -1,0 +1,142 @@
+"""A summary's figures as rows of words, which the terminal and the page each lay out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from thdpack.pipelines.reports.summary import Summary
+from thdpack.pipelines.reports.wording import byte_size, percent, plural
+
+_MOST_SOURCES = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """The first column names each row, and the others hold figures."""
+
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def facts(summary: Summary) -> list[tuple[str, str]]:
+    s, each = summary, summary["documents_per_pack"]
+    limit = f" (limit {s['document_limit']:,})" if s["document_limit"] else ""
+    rows = [
+        (
+            "Layout",
+            f"{s['backend']}, CP size {s['cp_size']}, pack size {s['pack_size']:,}, "
+            f"alignment {s['alignment']}",
+        ),
+        ("Readable by", _readers(s["readers"]["te"])),
+        ("Tokenizer", _tokenizer(s)),
+        ("Packs", f"{s['packs']:,} in {plural(s['shards'], 'shard')}, {byte_size(s['bytes'])}"),
+        ("Planning", _planning(s["planning"])),
+        (
+            "Documents",
+            f"{s['documents']:,}; in a pack {each['min']:,} to {each['max']:,}, "
+            f"{each['mean']:,.1f} on average{limit}",
+        ),
+    ]
+    if s["balance"]:
+        rows.append(("Slowest rank", _balance(s["balance"])))
+    if s["validation"]:
+        rows.append(("Validation", "a dataset of its own, in the folder validation"))
+    return [*rows, ("Fingerprint", s["fingerprint"])]
+
+
+def row_uses(summary: Summary) -> list[tuple[str, int]]:
+    """They add up to all rows of all packs."""
+    tokens = summary["tokens"]
+    return [
+        ("Targets", tokens["targets"]),
+        ("Other real tokens", tokens["real"] - tokens["targets"]),
+        ("Alignment padding", tokens["alignment_padding"]),
+        ("Tail padding", tokens["tail_padding"]),
+    ]
+
+
+def length_ranges(summary: Summary) -> list[tuple[str, int]]:
+    return [
+        (f"{r['min']:,}" + (f" to {r['max']:,}" if r["max"] > r["min"] else ""), r["documents"])
+        for r in summary["lengths"]
+    ]
+
+
+def ledger_table(ledger: dict[str, Any]) -> Table:
+    counts = [("Read", ledger["read"]), ("Kept", ledger["kept"])]
+    optional = [
+        ("Kept, split into pieces", ledger["split"]),
+        ("Truncated (tokens lost)", ledger["truncated"]),
+        *((f"Dropped: {_words(reason)}", count) for reason, count in ledger["dropped"].items()),
+        ("Further copies", ledger["repeated"]),
+    ]
+    counts += [(name, count) for name, count in optional if any(count.values())]
+    rows: list[tuple[str, ...]] = [
+        (name, f"{count['documents']:,}", f"{count['tokens']:,}") for name, count in counts
+    ]
+    rows += [(f"Note: {_words(note)}", f"{n:,}", "") for note, n in ledger["notes"].items()]
+    return Table(header=("Ledger", "Documents", "Tokens"), rows=rows)
+
+
+def listed_sources(summary: Summary) -> tuple[list[dict[str, Any]], str]:
+    """The sources to show, and a sentence on the others if there are too many."""
+    sources = summary["sources"]
+    more = len(sources) - _MOST_SOURCES
+    return sources[:_MOST_SOURCES], f"And {more:,} more; --json has all." if more > 0 else ""
+
+
+def mixture_table(sources: list[dict[str, Any]]) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (
+            source["name"],
+            f"{source['tokens']:,}",
+            "-" if source["share_asked"] is None else percent(source["share_asked"]),
+            percent(source["share_reached"]),
+            f"{source['repeats']:.2f}",
+        )
+        for source in sources
+    ]
+    return Table(header=("Source", "Tokens", "Asked", "Reached", "Repeats"), rows=rows)
+
+
+def describe_source(source: dict[str, Any]) -> str:
+    parts = [source["description"] or source["kind"]]
+    if source["files"]:
+        parts.append(plural(source["files"], "file"))
+    parts.append(f"overlong documents: {source['overlong']}")
+    if source["repacked_from"]:
+        parts.append(f"repacked from {source['repacked_from'][:12]}")
+    return "; ".join(parts)
+
+
+def _words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def _readers(te_sizes: list[int]) -> str:
+    te = f"te at CP size {', '.join(map(str, te_sizes))}"
+    return f"magi and torch at any CP size; {te if te_sizes else 'too many documents for te'}"
+
+
+def _tokenizer(summary: Summary) -> str:
+    tokenizer = summary["tokenizer"]
+    ids = f"{summary['vocab_size']:,} ids as {summary['token_type']}, pad id {summary['pad_id']}"
+    if not tokenizer:
+        return f"none; {ids}"
+    engines = [engine for engine in tokenizer["engines"] if engine != tokenizer["name"]]
+    ran = f" (run by {' and '.join(engines)})" if engines else ""
+    return f"{tokenizer['name']}{ran}; {ids}"
+
+
+def _planning(planning: dict[str, Any]) -> str:
+    bound, gap = planning["lower_bound"], planning["gap"]
+    where = f" for {planning['partitions']:,} partitions" if planning["partitions"] > 1 else ""
+    over = f"{plural(gap, 'pack')} ({percent(gap, bound)}) over" if gap else "meets"
+    return f"{over} the lower bound of {bound:,}{where} ({'; '.join(planning['methods'])})"
+
+
+def _balance(balance: dict[str, float]) -> str:
+    return (
+        f"{balance['modelled_slowest_rank_factor']:.3f} times the mean, or "
+        f"{balance['modelled_with_window']:.3f} with a window of {balance['window']} steps "
+        f"(modelled: {balance['ranks']} ranks, {balance['global_batch']} packs a step)"
+    )

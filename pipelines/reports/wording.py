@@ -1,0 +1,30 @@
+"""Figures as words, the same in every report."""
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(part: float, whole: float = 1) -> str:
+    """Never rounds something to nothing, or a part to the whole."""
+    text = f"{part / whole if whole else 0:.2%}"
+    if text == "0.00%" and part:
+        return "<0.01%"
+    return ">99.99%" if text == "100.00%" and part < whole else text
+
+
+def compact(count: float) -> str:
+    """Three significant digits: 950, 12.3K, 4.56B."""
+    for suffix in ("", "K", "M", "B"):
+        if count < 999.5:
+            return f"{count:.3g}{suffix}"
+        count /= 1000
+    return f"{count:.3g}T"
+
+
+def byte_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
