@@ -20,7 +20,6 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
-    "function_call": "function_call",
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -70,13 +69,15 @@ def read_extras(row: Row, row_format: RowFormat) -> dict[str, Any]:
         and value is not None
         and not (isinstance(value, str | list) and not value)
     }
-    for name in fields.MEDIA:
-        if name in extras:
+    for name in extras:
+        if name in fields.MEDIA:
             raise _media(f"The row has the field {name!r}")
     return extras
 
 
 def _variables(extras: dict[str, Any]) -> dict[str, Any]:
+    if not extras:
+        return {}
     variables = _plain(_parsed(extras.get("chat_template_kwargs", {})))
     if not isinstance(variables, dict):
         raise _malformed(
@@ -148,6 +149,11 @@ def _listed(name: str, value: Any) -> list[Any]:
 
 
 def _message(entry: Any) -> Message:
+    if type(entry) is dict and len(entry) == 2:  # nearly all are a role and a string
+        who, what = ("role", "content") if "role" in entry else ("from", "value")
+        speaker, content = entry.get(who), entry.get(what)
+        if type(speaker) is type(content) is str and speaker in _ROLES:
+            return {"role": _ROLES[speaker], "content": content}
     if not isinstance(entry, dict):
         raise _malformed(f"A message must be an object, not {fields.describe(entry)}")
     message = {
@@ -160,7 +166,8 @@ def _message(entry: Any) -> Message:
         message.setdefault("role", message.pop("from", None))
     if "value" in message:
         message.setdefault("content", message.pop("value"))
-    role = _ROLES.get(fields.plain_name(message["role"]))
+    spoken = fields.plain_name(message["role"])
+    role = spoken if spoken == "function_call" else _ROLES.get(spoken)
     if role is None:
         raise RowError(
             "unknown_role",
@@ -168,9 +175,8 @@ def _message(entry: Any) -> Message:
             "Use system, user, assistant or tool.",
         )
     message["role"] = role
-    if len(message) != 2 or type(message.get("content")) is not str or role == "function_call":
-        _complete_calls(message)
-        _complete_content(message)
+    _complete_calls(message)
+    _complete_content(message)
     return message
 
 

@@ -7,26 +7,22 @@ change the text.
 """
 
 import datetime
-import json
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.pipelines.documents.chat.messages import Message
+from thdpack.pipelines.documents.chat.sandbox import Sandbox
 from thdpack.pipelines.documents.masks import Span
 
 _TRACE = "#trace"  # no template can spell this name
-_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Stretch(NamedTuple):
@@ -164,47 +160,10 @@ class _AddNotes(NodeTransformer):
         return [_note_statement("tag", 0), self.generic_visit(node), _note_statement("tag", 0)]
 
 
-class _GenerationTag(Extension):
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role`, without first raising and catching an AttributeError."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
 @lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    sandbox.filters |= {"tojson": _to_json, _TRACE: _note}
-    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox = Sandbox()
+    sandbox.filters[_TRACE] = _note
     try:
         tree = _AddNotes().visit(sandbox.parse(source))
         return sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))

@@ -268,6 +268,8 @@ def test_another_roles_words_in_an_assistants_turn_are_caught():
     [
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
+        ("{{ messages[0].pop('role') }}", "SecurityError"),
+        ("{{ messages[0].get.__self__.clear() }}", "SecurityError"),
         ("{% include 'secret.txt' %}", "no loader"),
         ("\n{% for %}", "not valid Jinja at line 2"),
         ("{{ messages | nonsense }}", "not valid Jinja"),

@@ -1,0 +1,80 @@
+"""The Jinja environment that chat templates are written for."""
+
+import json
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS: dict[type, set[str]] = {
+    LoopContext: {"first", "last", "index", "index0", "length"},
+    str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith"},
+    dict: {"get", "items"},
+}
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's checks take most of a rendering's time. What they always allow skips them."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        self.filters["tojson"] = _to_json
+        self.globals["raise_exception"] = _raise_exception
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and function.__name__ in _HARMLESS.get(
+            type(function.__self__), ()
+        ):
+            kwargs.pop("_loop_vars", None)  # Jinja's own, for functions that take the context
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
+
+
+class _GenerationTag(Extension):
+    """Parses `{% generation %}` into a plain scope."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
