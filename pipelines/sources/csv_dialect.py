@@ -64,8 +64,7 @@ def sniff(head: str, fields: Sequence[str] | None, preferred: str) -> Dialect:
         return Dialect(separator=preferred, header_line=2 if declared else 1)
     _, separator, (header, *body) = best
     separator = separator if header.width > 1 else NO_SEPARATOR
-    after_separator = header.cells[1:] + [cell for row in body for cell in row.cells[1:2] if cell]
-    spaced = header.width > 1 and all(cell[:1] == " " for cell in after_separator or [""])
+    spaced = _is_spaced(header, body)
     return Dialect(separator=separator, header_line=header.line, spaced=spaced, crlf=crlf)
 
 
@@ -116,6 +115,13 @@ def _has_name(record: _Record, names: Collection[str]) -> bool:
 
 def _looks_like_name(cell: str) -> bool:
     return bool(_NAME.fullmatch(cell))
+
+
+def _is_spaced(header: _Record, body: list[_Record]) -> bool:
+    """Whether a space follows each of the header's separators, and half or more of the rows'."""
+    names = [cell.startswith(" ") for cell in header.cells[1:]]
+    cells = [cell.startswith(" ") for record in body for cell in record.cells[1:] if cell]
+    return bool(names) and all(names) and 2 * sum(cells) >= len(cells)
 
 
 def _fits(record: _Record, header: _Record) -> bool:

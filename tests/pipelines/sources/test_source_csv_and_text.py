@@ -43,7 +43,7 @@ def test_a_header_of_unusual_names_is_found_below_a_title(tmp_path):
 def test_tables_as_people_type_them(tmp_path):
     spaced = 'id, "text"\n1, "a, b"\n2, c\n'
     grouped = 'About,,Values\nid,text,score\n1,"a, b",3\n2,c,4\n'
-    for table in (spaced, grouped):
+    for table in (spaced, spaced.replace('1, "', '1,"'), grouped):
         assert texts_in(save(tmp_path / "a.csv", table)) == ["a, b", "c"]
 
 
