@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 def wrong_mode(plan, batch):
     """Real boundaries without `pad_between_seqs`: what TE up to 2.17.1 picks for tail padding."""
     real = plan.cu_seqlens_padded.clamp(max=int(batch.cu_seqlens[-1]))
-    return dataclasses.replace(plan, cu_seqlens=real, real_mask=None)
+    return dataclasses.replace(plan, cu_seqlens=real, padding=None)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -37,11 +37,11 @@ class TePlan(PackPlan):
     cu_seqlens: torch.Tensor  # int32 [N' + 1], where N' >= N counts empty documents at the end
     cu_seqlens_padded: torch.Tensor  # int32 [N' + 1]
     max_seqlen: int
-    real_mask: torch.Tensor | None  # bool [T_local, 1, 1], in exact mode
+    padding: torch.Tensor | None  # int64: where `rows` has padding, in exact mode
 
     @property
     def pad_between_seqs(self) -> bool:
-        return self.real_mask is not None
+        return self.padding is not None
 
 
 class TeBackend:
@@ -65,25 +65,25 @@ class TeBackend:
         rows = torch.from_numpy(te_rows(batch.cu_seqlens_padded, setup.cp_size, setup.cp_rank))
         count = self._document_count(batch)
         padded = setup.upload(_repeat_last(batch.cu_seqlens_padded, count + 1))
-        told, real_mask = padded, None
+        told, padding = padded, None
         # A filler has no real row to hand to the kernel, so it is folded in either mode.
         if self._mode == "exact" and batch.cu_seqlens[-1] > 0:
             told = setup.upload(_repeat_last(batch.cu_seqlens, count + 1))
-            real_mask = setup.upload(batch.real_mask[rows].view(-1, 1, 1))
+            padding = setup.upload((~batch.real_mask[rows]).nonzero().flatten())
         return TePlan(
             rows=rows,
             cu_seqlens=told,
             cu_seqlens_padded=padded,
             max_seqlen=round_max_seqlen(batch.max_seqlen, setup.cp_size, len(batch.input_ids)),
-            real_mask=real_mask,
+            padding=padding,
         )
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: TePlan, scale: float
     ) -> torch.Tensor:
         inputs = [tensor.contiguous() for tensor in (q, k, v)]
-        if plan.real_mask is not None:
-            inputs = [_ZeroPaddingGradient.apply(tensor, plan.real_mask) for tensor in inputs]
+        if plan.padding is not None:
+            inputs = [_ZeroPaddingGradient.apply(tensor, plan.padding) for tensor in inputs]
         out: torch.Tensor = self._module(scale)(
             *inputs,
             cu_seqlens_q=plan.cu_seqlens,
@@ -94,7 +94,9 @@ class TeBackend:
             max_seqlen_kv=plan.max_seqlen,
             pad_between_seqs=plan.pad_between_seqs,
         ).view(q.shape)
-        return out if plan.real_mask is None else torch.where(plan.real_mask, out, 0)
+        if plan.padding is not None:
+            _zero_rows(out, plan.padding)
+        return out
 
     def _module(self, scale: float) -> Any:
         if scale not in self._modules:
@@ -133,13 +135,20 @@ class _ZeroPaddingGradient(torch.autograd.Function):
     """The identity, but for gradients on padding, where TE may leave anything, NaN included."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, real_mask: torch.Tensor) -> torch.Tensor:
-        ctx.real_mask = real_mask
+    def forward(ctx: Any, tensor: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
+        ctx.padding = padding
         return tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return torch.where(ctx.real_mask, gradient, 0), None
+        _zero_rows(gradient, ctx.padding)
+        return gradient, None
+
+
+def _zero_rows(tensor: torch.Tensor, rows: torch.Tensor) -> None:
+    """Overwrite rows that TE left undefined. Its backward pass does not use them, so autograd is
+    not told. On short documents a `where` over the whole tensors would add 30% to attention."""
+    tensor.data.view(torch.int64).index_fill_(0, rows, 0)
 
 
 def round_document_count(documents: int) -> int:
