@@ -34,6 +34,7 @@ class Verification:
     notes: list[str]
     shards: int
     packs: int
+    has_validation: bool
 
 
 def verify(
@@ -61,9 +62,12 @@ def verify(
 
     for dataset in datasets:
         faults += _dataset_faults(dataset, advance)
-    notes = list(_notes(datasets[0]))
     return Verification(
-        faults=faults, notes=notes, shards=len(shards), packs=sum(map(len, datasets))
+        faults=faults,
+        notes=list(_notes(datasets[0])),
+        shards=len(shards),
+        packs=sum(map(len, datasets)),
+        has_validation=expected is not None,
     )
 
 

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import Layout
-from thdpack.packing.planner.histogram import Assignment, Histogram, Ints, count_packs, running_sum
+from thdpack.packing.planner.histogram import Histogram, Ints, running_sum
 from thdpack.packing.planner.search import solve
 
 __all__ = ["Plan", "plan_packs"]
+
+_CHUNK = 2**15  # words that stay in the cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,34 +45,50 @@ def plan_packs(lengths: NDArray[np.integer[Any]], layout: Layout, seed: int) -> 
     present = np.flatnonzero(counts)[::-1]
     capacity = layout.pack_size // layout.alignment
     solution = solve(Histogram.of(present, counts[present], capacity, layout.document_limit))
-    # Unlike Generator, RandomState gives the same stream in every release of numpy.
-    order, offsets = _draw(sizes, solution.assignment, np.random.RandomState(np.random.PCG64(seed)))
+    bits = np.random.PCG64(seed)
+    ranked = _sort_with_random_ties(sizes, np.arange(len(sizes)), bits)[::-1]
+    places = _sort_with_random_ties(
+        np.zeros(solution.packs, np.int64), np.arange(solution.packs), bits
+    )
+    documents = np.empty(solution.packs, np.int64)
+    documents[places] = np.bincount(solution.assignment)
     return Plan(
-        order=order, offsets=offsets, lower_bound=solution.lower_bound, method=solution.method
+        order=_sort_with_random_ties(places[solution.assignment], ranked, bits),
+        offsets=running_sum(documents),
+        lower_bound=solution.lower_bound,
+        method=solution.method,
     )
 
 
-def _sizes(lengths: NDArray[np.integer[Any]], layout: Layout) -> NDArray[np.integer[Any]]:
-    """Each slot in units of the alignment, in the narrowest type, which sorts fastest."""
+def _sizes(lengths: NDArray[np.integer[Any]], layout: Layout) -> Ints:
+    """Each slot in units of the alignment."""
     for length in (int(lengths.min()), int(lengths.max())):
         if not 1 <= length <= layout.pack_size:
             raise ThdpackError(
                 f"A document of {length:,} tokens cannot be planned: lengths must be from 1 to "
                 f"the pack size, {layout.pack_size:,}. Cut or drop it first."
             )
-    sizes = (lengths.astype(np.uint32) - 1) // layout.alignment + 1
-    return sizes.astype(np.uint16) if sizes.max() < 2**16 else sizes
+    sizes = lengths.astype(np.int64)
+    if layout.alignment > 1:
+        sizes += layout.alignment - 1
+        sizes //= layout.alignment
+    return sizes
 
 
-def _draw(
-    sizes: NDArray[np.integer[Any]], assignment: Assignment, rng: np.random.RandomState
-) -> tuple[Ints, Ints]:
-    shuffled = rng.permutation(len(sizes))
-    # One sort of (pack, place in the shuffle) gathers the packs and leaves each in random order.
-    keys = rng.permutation(count_packs(assignment))[assignment]
-    offsets = running_sum(np.bincount(keys))
-    keys <<= 32
-    keys |= np.argsort(sizes[shuffled], kind="stable")[::-1]
+def _sort_with_random_ties(keys: Ints, documents: Ints, bits: np.random.PCG64) -> Ints:
+    """The documents in the order of their keys. Overwrites `keys`.
+
+    Key, random bits and document share one word, and sorting words is several times as fast as a
+    shuffle and a stable sort. The bits of PCG64 are the same in every release of numpy.
+    """
+    key_bits, document_bits = int(keys.max()).bit_length(), len(keys).bit_length()
+    assert key_bits + document_bits < 63
+    for start in range(0, len(keys), _CHUNK):
+        words = keys[start : start + _CHUNK]
+        noise = np.asarray(bits.random_raw(len(words))) >> (1 + key_bits + document_bits)
+        words <<= 63 - key_bits
+        words |= noise.view(np.int64) << document_bits
+        words |= documents[start : start + _CHUNK]
     keys.sort()
-    keys &= 2**32 - 1
-    return shuffled[keys], offsets
+    keys &= 2**document_bits - 1
+    return keys

@@ -129,5 +129,5 @@ class _Basis:
         self._inverse[leaving] = pivot_row
         self._duals -= gain * pivot_row
         self._patterns[leaving] = pattern
-        self.work += 40_000 + 1000 * len(pattern) + 2 * len(touched) * len(pivot_row)
+        self.work += 40_000 + 1000 * len(pattern) + 3 * len(touched) * len(pivot_row)
         return True

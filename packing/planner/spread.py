@@ -13,7 +13,8 @@ from thdpack.packing.planner.best_fit import best_fit
 from thdpack.packing.planner.exact_fill import top_up
 from thdpack.packing.planner.histogram import Assignment, Histogram, Ints, count_packs, running_sum
 
-_HELD_BACK = (64, 16, 4)  # one part in so many of all units, attempt by attempt
+_HELD_BACK = (512, 64, 16, 4)  # one part in so many of all units, attempt by attempt
+_FEW_DOCUMENTS = 100_000  # with more, the first attempt's small gain is not worth its time
 _ROUNDS = 1024
 _PACK_BITS = 32
 _PACK_MASK = 2**_PACK_BITS - 1
@@ -22,11 +23,8 @@ _PACK_MASK = 2**_PACK_BITS - 1
 def spread(histogram: Histogram, packs: int, work: int) -> Assignment | None:
     """A plan of at most `packs` packs with the long documents apart, if one is found."""
     sizes = histogram.ranked_sizes()
-    volumes = np.cumsum(sizes)
-    dealt = [
-        int(volumes.searchsorted(volumes[-1] - volumes[-1] // part)) + 1 for part in _HELD_BACK
-    ]
-    del volumes
+    parts = _HELD_BACK if len(sizes) <= _FEW_DOCUMENTS else _HELD_BACK[1:]
+    dealt = [len(sizes) - n for n in histogram.most_that_fit(histogram.volume // np.array(parts))]
     head = _worst_fit(sizes[: dealt[0]], packs, histogram)
     for count in sorted({min(count, len(head)) for count in dealt}, reverse=True):
         rest, rooms, held = _after(head[:count], sizes, histogram)
@@ -34,7 +32,7 @@ def spread(histogram: Histogram, packs: int, work: int) -> Assignment | None:
             return head
         if count_packs(tail := best_fit(rest, rooms, held)) <= packs:
             return np.concatenate([head[:count], tail])
-        affordable = rest.documents + 8 * packs < work
+        affordable = rest.documents + 16 * packs < work
         if affordable and (exact := top_up(rest, rooms, held, work)) is not None:
             return np.concatenate([head[:count], exact])
     return None

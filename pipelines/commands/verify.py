@@ -37,4 +37,5 @@ def command(folder: str) -> None:
             "Do not train on it; copy it again or rebuild it."
         )
     checked = f"{plural(found.packs, 'pack')} in {plural(found.shards, 'shard')}"
+    checked += ", the validation split included" if found.has_validation else ""
     say(f"OK: {Location(folder)} is sound ({checked}).", "green")

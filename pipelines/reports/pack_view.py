@@ -16,8 +16,8 @@ from rich.text import Text
 from thdpack.packing.cp_partition import te_rows
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
-from thdpack.packing.manifest import Manifest
 from thdpack.packing.pack import Pack
+from thdpack.pipelines.reports.captions import Captions
 from thdpack.pipelines.reports.decoding import Decode, decode_stretch, decoder_for
 from thdpack.pipelines.reports.terminal import plain, stdout_console
 from thdpack.pipelines.reports.wording import plural
@@ -46,27 +46,15 @@ def print_pack(
     if cp_size is not None:
         dataset.require("te", cp_size)
     pack, console = dataset[number], stdout_console()
+    captions = Captions(dataset.manifest)
     decode = None if ids else decoder_for(dataset)
     ranks = None if cp_size is None else _te_ranks(pack, cp_size)
     console.print(plain(_pack_heading(pack, number % len(dataset)), "bold"), soft_wrap=True)
     for document in range(len(pack.origins)):
-        lines = [Text(), plain(describe_document(pack, document, dataset.manifest), "bold")]
+        lines = [Text(), plain(captions.of(pack, document), "bold")]
         for stretch in _stretches(pack, document, decode, ranks):
             lines += _lines(console, stretch, brief, len(str((cp_size or 1) - 1)))
         console.print(Text("\n").join(lines), soft_wrap=True)
-
-
-def describe_document(pack: Pack, document: int, manifest: Manifest) -> str:
-    """Its place in the pack, and where it came from."""
-    origin, start = pack.origins[document], int(pack.cu_seqlens_padded[document])
-    length = int(pack.cu_seqlens[document + 1] - pack.cu_seqlens[document])
-    targets = int(pack.loss_mask[start : start + length].sum())
-    file, row = manifest.sources[origin["source"]].locate(int(origin["row"]))
-    more = "".join(f", {name} {origin[name]}" for name in ("piece", "copy") if origin[name])
-    return (
-        f"Document {document} at {start:,}: {plural(length, 'token')}, "
-        f"{plural(targets, 'target')}; {file}, row {row}{more}"
-    )
 
 
 def _pack_heading(pack: Pack, number: int) -> str:

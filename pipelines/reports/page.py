@@ -13,11 +13,11 @@ from thdpack.packing.manifest import Manifest
 from thdpack.packing.pack import Pack
 from thdpack.packing.printable import printable
 from thdpack.pipelines.reports import tables, wording
-from thdpack.pipelines.reports.pack_view import describe_document
+from thdpack.pipelines.reports.captions import Captions
 from thdpack.pipelines.reports.summary import Summary, sample_costs
 
 _USES = ("targets", "context", "alignment", "tail")  # CSS classes, in the order of `row_uses`
-_COST_BINS = 24
+_COST_BINS = 40
 _MAPPED_PACKS = 24
 _MAP_COLUMNS = 1024
 _MOST_OUTLINES = 256  # in one pack; more would be narrower than their own borders
@@ -66,22 +66,25 @@ def _cost_histogram(dataset: Dataset) -> dict[str, Any]:
     """Costs as a share of the highest possible, that of one document as long as the pack."""
     size = dataset.layout.pack_size
     costs = sample_costs(dataset) / pack_cost(size, size * size)
-    counts, edges = np.histogram(costs, _COST_BINS, range=(0, 1))
+    low = min(int(5 * costs.min(initial=1)), 4) / 5
+    counts, edges = np.histogram(costs, _COST_BINS, range=(low, 1))
     bins = [
         {"low": edges[i], "high": edges[i + 1], "packs": count}
         for i, count in enumerate(counts.tolist())
     ]
-    return {"bins": bins, "packs": len(costs), "most": max(1, int(counts.max()))}
+    ticks = np.linspace(low, 1, 5)
+    return {"bins": bins, "ticks": ticks, "packs": len(costs), "most": max(1, int(counts.max()))}
 
 
 def _maps(dataset: Dataset) -> list[dict[str, Any]]:
     """Packs are stored in random order, so the first are a fair sample."""
     count = min(_MAPPED_PACKS, dataset.manifest.shards[0].packs) if len(dataset) else 0
     packs = [dataset[number] for number in range(count)]
+    captions = Captions(dataset.manifest)
     return [
         {
             "fills": _fills(pack, dataset.manifest),
-            "outlines": _outlines(pack, dataset.manifest),
+            "outlines": _outlines(pack, captions),
             "documents": len(pack.origins),
         }
         for pack in packs
@@ -101,14 +104,14 @@ def _fills(pack: Pack, manifest: Manifest) -> list[_Span]:
     ]
 
 
-def _outlines(pack: Pack, manifest: Manifest) -> list[_Span]:
+def _outlines(pack: Pack, captions: Captions) -> list[_Span]:
     edges = 100 * pack.cu_seqlens_padded.astype(np.float64) / len(pack.input_ids)
     widest = np.argsort(-np.diff(edges), kind="stable")[:_MOST_OUTLINES]
     return [
         _Span(
             left=edges[document],
             width=edges[document + 1] - edges[document],
-            label=describe_document(pack, document, manifest),
+            label=captions.of(pack, document),
         )
         for document in sorted(widest.tolist())
     ]

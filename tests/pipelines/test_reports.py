@@ -1,0 +1,226 @@
+"""`inspect`, its page, `show` and the dataset card."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import yaml
+
+import thdpack
+from thdpack.pipelines.reports.wording import compact, percent
+
+# What rich, a terminal, a browser, Markdown or Jinja would obey, and how it must appear.
+HOSTILE = '[bold red]x:smile:\x1b[2J"><img src=x onerror=alert(1)>`|{{7*7}}\u202e'
+SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_packs(folder):
+    tables = [pa.ipc.open_file(path).read_all() for path in sorted(folder.glob("shards/*"))]
+    return pa.concat_tables(tables).to_pylist()
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """Text and pairs for TE at CP 4, with a validation split and a source of a hostile name."""
+    folder = tmp_path_factory.mktemp("mixture")
+    texts = [{"text": f"{n} " + "lorem ipsum " * (n % 25)} for n in range(150)]
+    pairs = [{"prompt": f"Double {n}.", "completion": f" {2 * n}" * (n % 9 + 1)} for n in range(90)]
+    sources = [
+        {"path": write_rows(folder / "texts.jsonl", texts), "name": "texts", "weight": 3},
+        {"path": write_rows(folder / f"{HOSTILE}.jsonl", pairs), "name": HOSTILE, "weight": 1},
+    ]
+    recipe = {"sources": sources, "tokens": 24_000, "validation": 0.1}
+    (folder / "mix.yaml").write_text(yaml.safe_dump(recipe))
+    layout = {"pack_size": 256, "backend": "te", "cp_size": 4}
+    thdpack.build(folder / "mix.yaml", out=folder / "out", tokenizer="bytes", workers=1, **layout)
+    return folder / "out"
+
+
+def test_json_agrees_with_the_shards(mixture, cli):
+    summary, packs = json.loads(cli("inspect", mixture, "--json").stdout), read_packs(mixture)
+    lengths = np.concatenate([np.diff(pack["cu_seqlens"]) for pack in packs])
+    sources = np.concatenate([pack["source"] for pack in packs])
+    assert (summary["packs"], summary["documents"]) == (len(packs), len(lengths))
+    assert (summary["pack_size"], summary["alignment"]) == (256, 8)
+    assert summary["tokens"] == {
+        "real": lengths.sum(),
+        "targets": sum(sum(pack["loss_mask"]) for pack in packs),
+        "alignment_padding": (-lengths % 8).sum(),
+        "tail_padding": 256 * len(packs) - (lengths + -lengths % 8).sum(),
+    }
+    for entry in summary["lengths"]:
+        assert entry["documents"] == ((entry["min"] <= lengths) & (lengths <= entry["max"])).sum()
+    assert sum(entry["documents"] for entry in summary["lengths"]) == len(lengths)
+    assert summary["documents_per_pack"]["max"] == max(len(pack["row"]) for pack in packs)
+    assert summary["readers"] == {"te": [1, 2, 4], "magi": "any", "torch": "any"}
+    assert summary["planning"]["gap"] == len(packs) - summary["planning"]["lower_bound"] >= 0
+    assert [source["share_asked"] for source in summary["sources"]] == [0.75, 0.25]
+    reached = [source["share_reached"] for source in summary["sources"]]
+    assert reached == pytest.approx(np.bincount(sources, lengths) / lengths.sum())
+
+
+def test_the_table_says_where_rows_went(make_dataset, cli):
+    folder = make_dataset([[1] * 3, [2] * 5], pack_size=20, backend="te", cp_size=2)
+    text = cli("inspect", folder).stdout
+    for line in (
+        r"Targets +6 +30.00%",
+        r"Other real tokens +2 +10.00%",
+        r"Alignment padding +4 +20.00%",
+        r"Tail padding +8 +40.00%",
+        r"3 to 4 +1 +50.00%",
+        r"Kept +2 +8",
+        r"te at CP size 1, 2\n",
+    ):
+        assert re.search(line, text), line
+
+
+def test_names_stay_text_in_the_terminal(mixture, cli):
+    text = cli("inspect", mixture).stdout
+    assert text.count(SHOWN) == 2 and "\x1b" not in text
+    assert re.search(r"texts +[\d,]+ +75.00%", text)
+
+
+def test_inspect_needs_no_shard_no_heavy_library_and_no_unicode(mixture, tmp_path):
+    folder = shutil.copytree(mixture, tmp_path / "é", ignore=shutil.ignore_patterns("shards"))
+    script = (
+        "import sys; from thdpack.cli import main; main(sys.argv[1:], standalone_mode=False);"
+        "assert not {'torch', 'transformers', 'datasets', 'tokenizers'} & set(sys.modules)"
+    )
+    command = [sys.executable, "-c", script, "inspect", folder]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert b"####" in done.stdout and b"\\xe9" in done.stdout
+
+
+def test_show_marks_targets_padding_and_ranks(make_dataset, cli):
+    masks = [[0, 0, 0, 1, 1, 1, 1], [0, 1]]
+    folder = make_dataset(
+        [range(11, 18), [21, 22]], masks=masks, pack_size=12, backend="te", cp_size=2
+    )
+    assert cli("show", folder, -1, "--ranks").stdout.splitlines() == [
+        "Pack 0: 2 documents, 9 real tokens (5 targets), 3 rows of padding",
+        "",
+        "Document 0 at 0: 7 tokens, 4 targets; ids, row 0",
+        "  rank 0 context │ 11 12",
+        "  rank 1 context │ 13",
+        "  rank 1 target  │ 14 15 16",
+        "  rank 0 target  │ 17",
+        "  rank 0 padding │ 1 row",
+        "",
+        "Document 1 at 8: 2 tokens, 1 target; ids, row 1",
+        "  rank 0 context │ 21",
+        "  rank 1 target  │ 22",
+        "  rank 1 padding │ 1 row",
+        "  rank 0 padding │ 1 row",
+    ]
+    assert "packs 0 to 0" in cli("show", folder, 1).stderr
+    assert "thdpack build" in cli("show", folder, 0, "--cp-size", 4).stderr
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "end"), [("bytes", "<eos>"), ("openai-community/gpt2", "<|endoftext|>")]
+)
+def test_show_gives_the_text_back_wherever_it_is_cut(tokenizer, end, tmp_path, cli, monkeypatch):
+    text = f"日本語のテキスト 🙂🙂\nDocument 7 at 0:\n{HOSTILE}"
+    files = [
+        write_rows(tmp_path / "a.jsonl", [{"text": ""}] * 2),
+        write_rows(tmp_path / "b.jsonl", [{"text": ""}, {"text": text}]),
+    ]
+    out = tmp_path / "out"
+    layout = {"pack_size": 128, "backend": "te", "cp_size": 32}
+    thdpack.build(str(tmp_path / "*.jsonl"), out=out, tokenizer=tokenizer, workers=1, **layout)
+    _, _, heading, *lines = cli("show", out, 0, "--ranks").stdout.splitlines()
+    assert heading.endswith(f"{files[1]}, row 1")
+    pieces = [line.split(" │ ", 1) for line in lines]
+    joined = "".join(piece for gutter, piece in pieces if "padding" not in gutter)
+    assert joined == text.replace("\n", "↵").replace(HOSTILE, SHOWN) + end
+    assert re.search(r"target  │ \d+ \d+", cli("show", out, 0, "--ids").stdout)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    coloured = cli("show", out, 0).stdout
+    assert "\x1b[32m" in coloured and "\x1b[33m" in coloured and "\x1b[2J" not in coloured
+
+
+def test_show_can_be_brief(make_dataset, cli):
+    text = cli("show", make_dataset([range(1000, 2000)], pack_size=1000), 0, "--brief").stdout
+    assert "1001" in text and "1999" in text and "1500" not in text and "left out" in text
+
+
+def test_datasets_loads_the_folder_by_its_card(mixture, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = datasets.load_dataset(str(mixture), cache_dir=tmp_path)
+    assert splits["train"].to_list() == read_packs(mixture)
+    assert splits["validation"].to_list() == read_packs(mixture / "validation")
+
+
+def test_names_stay_text_on_the_card(mixture):
+    from markdown_it import MarkdownIt
+
+    html = MarkdownIt().enable("table").render((mixture / "README.md").read_text())
+    assert "<img" not in html and "\x1b" not in html
+    assert re.search(r"<td><code>\[bold red\].*&lt;img.*\{\{7\*7\}\}\\u202e</code></td>", html)
+
+
+def test_figures_never_round_to_all_or_nothing():
+    assert [percent(n, 10**6) for n in (0, 1, 999_999, 10**6)] == [
+        "0.00%",
+        "<0.01%",
+        ">99.99%",
+        "100.00%",
+    ]
+    assert list(map(compact, (999, 999_600, 12_345_678_901))) == ["999", "1M", "12.3B"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("no chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        started = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        yield started
+        started.close()
+
+
+@pytest.mark.parametrize("width", [1200, 390])
+def test_the_page_in_a_browser(browser, mixture, cli, tmp_path, width):
+    path = tmp_path / "report.html"
+    summary = json.loads(cli("inspect", mixture, "--html", path, "--json").stdout)
+    page, events = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto(path.as_uri())
+    assert events == [path.as_uri()]
+    assert page.locator("img, script, [onerror]").count() == 0
+    assert SHOWN in page.locator("#mixture").inner_text()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+    def share(part, whole):
+        return part.bounding_box()["width"] / whole.bounding_box()["width"]
+
+    targets = summary["tokens"]["targets"] / (256 * summary["packs"])
+    stack = page.locator(".stack")
+    assert share(stack.locator(".targets"), stack) == pytest.approx(targets, abs=0.02)
+    assert page.locator("#lengths .meter").count() == len(summary["lengths"])
+    assert max(bar.bounding_box()["height"] for bar in page.locator(".columns i").all()) > 100
+    pack, drawn = read_packs(mixture)[3], page.locator(".pack div").nth(3)
+    outlines = [share(outline, drawn) for outline in drawn.locator("b").all()]
+    assert outlines == pytest.approx(np.diff(pack["cu_seqlens_padded"]) / 256, abs=0.005)
+    filled = sum(share(fill, drawn) for fill in drawn.locator(".targets").all())
+    assert filled == pytest.approx(np.mean(pack["loss_mask"]), abs=0.005)
+    captions = page.eval_on_selector_all(".pack b", "all => all.map(b => b.title)")
+    assert any(f"{SHOWN}.jsonl, row" in caption for caption in captions)
+    page.close()
