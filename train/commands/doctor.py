@@ -11,7 +11,7 @@ from thdpack.train.backends import BACKENDS
 from thdpack.train.commands.train import parse_pairs
 
 if TYPE_CHECKING:
-    from thdpack.train.doctor.self_test import SelfTest
+    from thdpack.train.doctor.comparison import Comparison
 
 
 @click.command("doctor")
@@ -67,6 +67,8 @@ def command(
     components = take_inventory()
     for component in components:
         _say(f"{component.name:<20}{component.found}")
+        for step in component.install.split(" && ") if component.install else ():
+            _say(f"{'':<22}{step}")
     relevant = [each for each in components if not named or each.backend in (None, *named)]
     problems = [each for each in relevant if each.problem]
     for component in problems:
@@ -74,31 +76,30 @@ def command(
     passed = not problems
     if self_test or named or cp_size:
         require("torch", TORCH_INSTALL)
-        from thdpack.train.doctor.self_test import SelfTest
+        from thdpack.train.doctor.self_test import SelfTest, run_self_tests
 
-        for name in named or [each.backend for each in relevant if each.backend and each.usable]:
-            passed &= _test(SelfTest(backend=name, cp_size=cp_size or 1, options=options), timeout)
+        names = named or [each.backend for each in relevant if each.backend and each.usable]
+        tests = [SelfTest(backend=name, cp_size=cp_size or 1, options=options) for name in names]
+        for test, found in run_self_tests(tests, timeout=timeout):
+            _say(f"\nSelf-test of {test.backend} at CP size {test.cp_size}: largest errors")
+            passed &= _report(found)
     if not passed:
         raise click.exceptions.Exit(1)
 
 
-def _test(test: "SelfTest", timeout: int) -> bool:
-    from thdpack.train.doctor.self_test import run_self_test
-
-    _say(f"\nSelf-test of {test.backend} at CP size {test.cp_size}: largest errors")
-    try:
-        comparisons = run_self_test(test, timeout=timeout)
-    except ThdpackError as error:
-        _say(f"  FAILED  {error}")
+def _report(found: "dict[str, Comparison] | ThdpackError") -> bool:
+    """Print one back end's result, and return whether it passed."""
+    if isinstance(found, ThdpackError):
+        _say(f"  FAILED  {found}")
         return False
-    for pack, comparison in comparisons.items():
+    for pack, comparison in found.items():
         _say(f"  {'FAILED' if comparison.faults else 'ok':<8}{pack:<16}{comparison}")
         for fault in comparison.faults:
             _say(f"{'':<10}{fault}")
-    return not any(comparison.faults for comparison in comparisons.values())
+    return not any(comparison.faults for comparison in found.values())
 
 
 def _say(text: str) -> None:
-    """Under torchrun every rank runs this command, and the first speaks for all."""
-    if os.environ.get("RANK", "0") == "0":
+    """Under torchrun every rank runs this command, and the first on each node speaks."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
         click.echo(printable(text, keep="\n"))

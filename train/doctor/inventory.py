@@ -34,6 +34,7 @@ class Component:
     backend: str | None = None
     usable: bool = False
     problem: str | None = None
+    install: str | None = None  # the command, if it is absent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +146,7 @@ def _machine(torch: ModuleType) -> Machine:
 def _load(module: str, *, name: str, backend: str, install: str) -> ModuleType | Component:
     """The module, or what to report in its place."""
     if importlib.util.find_spec(module.partition(".")[0]) is None:
-        return Component(name=name, found=f"not installed ({install})", backend=backend)
+        return Component(name=name, found="not installed", backend=backend, install=install)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # both warn about optional parts that are not needed

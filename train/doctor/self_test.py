@@ -1,17 +1,20 @@
 """A short forward and backward pass of a back end on real ranks, against the reference."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
+from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import needed_alignment
 from thdpack.train.backends import load_backend
 from thdpack.train.backends.protocol import BackendSetup
 from thdpack.train.batch import Batch
 from thdpack.train.doctor.comparison import Comparison, batch_of, compare
 from thdpack.train.doctor.trial_ranks import launch_trial
+from thdpack.train.launch import given_world_size
 from thdpack.train.ranks import Ranks, join_ranks
 
 
@@ -22,13 +25,24 @@ class SelfTest:
     options: Mapping[str, str] = field(default_factory=dict)
 
 
-def run_self_test(test: SelfTest, *, timeout: float) -> dict[str, Comparison]:
-    """Each pack's comparison, by the pack's name.
+def run_self_tests(
+    tests: Iterable[SelfTest], *, timeout: float
+) -> Iterator[tuple[SelfTest, dict[str, Comparison] | ThdpackError]]:
+    """Each test with its comparisons by the pack's name, or with what kept it from running.
 
     Under torchrun the ranks that it started form the CP groups, and a pack's comparison is that
-    of the group with the most faults.
+    of the group with the most faults. There an error is raised, since other ranks may be waiting.
     """
-    return launch_trial(_on_rank, test, test.cp_size, timeout=timeout)
+    started = given_world_size() is not None
+    # Such ranks meet only once: a second time they would find the first meeting's addresses.
+    with join_ranks() if started else contextlib.nullcontext():
+        for test in tests:
+            try:
+                yield test, launch_trial(_on_rank, test, test.cp_size, timeout=timeout)
+            except ThdpackError as error:
+                if started:
+                    raise
+                yield test, error
 
 
 def trial_packs(alignment: int) -> dict[str, Batch]:
