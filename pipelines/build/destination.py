@@ -84,32 +84,42 @@ def commit(
     rejects: Location | None,
     confirm_lock: Callable[[], None],
 ) -> None:
-    """The validation split's manifest is written just before the main one, which names it."""
-    datasets = [(out / VALIDATION, validation)] if validation else []
-    datasets.append((out, main))
+    """The validation split's manifest is published just before the main one, which names it.
+
+    All is written in the work folder first, so a full disk stops the commit before it begins.
+    """
+    work, held_out = out / WORK, out / VALIDATION
+    before, held_out_before = _read(out / MANIFEST), _read(held_out / MANIFEST)
+    (work / CARD).write(dataset_card(main.manifest).encode())
+    (work / MANIFEST).write(main.manifest.to_json())
+    if validation:
+        (work / VALIDATION).write(validation.manifest.to_json())
+    if held_out_before is not None:
+        (work / "previous").write(held_out_before)
     confirm_lock()
-    previous = {folder: _read(folder / MANIFEST) for folder, _ in datasets}
-    added = [pair for folder, staged in datasets for pair in _missing(folder, staged)]
+    added = _missing(out, main) + (_missing(held_out, validation) if validation else [])
     try:
         _each(added, lambda pair: pair[0].publish(pair[1]))
         confirm_lock()
-        for folder, staged in datasets:
-            (folder / MANIFEST).write(staged.manifest.to_json())
+        if validation:
+            (work / VALIDATION).publish(held_out / MANIFEST)
+        (work / MANIFEST).publish(out / MANIFEST)
     except BaseException:
         with contextlib.suppress(OSError, ThdpackError):  # running again mends what this cannot
             confirm_lock()
-            if _read(out / MANIFEST) == previous[out]:
-                _roll_back(previous, [target for _, target in added])
+            if _read(out / MANIFEST) == before:
+                _restore(held_out / MANIFEST, held_out_before, work / "previous")
+                _each([target for _, target in added], Location.remove)
         raise
+    confirm_lock()
+    _sweep(out, main.manifest)
+    if validation or (held_out / "shards").names():
+        _sweep(held_out, validation.manifest if validation else None)
+    (work / CARD).publish(out / CARD)
     if rejects:
         rejects.publish(out / REJECTS)
     else:
         (out / REJECTS).remove()
-    (out / CARD).write(dataset_card(main.manifest).encode())
-    confirm_lock()
-    _sweep(out, main.manifest)
-    if validation or (out / VALIDATION / "shards").names():
-        _sweep(out / VALIDATION, validation.manifest if validation else None)
 
 
 def _read(location: Location) -> bytes | None:
@@ -130,13 +140,11 @@ def _missing(folder: Location, staged: Staged) -> list[tuple[Location, Location]
     return new
 
 
-def _roll_back(previous: dict[Location, bytes | None], added: list[Location]) -> None:
-    for folder, data in previous.items():
-        if data is None:
-            (folder / MANIFEST).remove()
-        elif _read(folder / MANIFEST) != data:
-            (folder / MANIFEST).write(data)
-    _each(added, Location.remove)
+def _restore(location: Location, before: bytes | None, copy: Location) -> None:
+    if before is None:
+        location.remove()
+    elif _read(location) != before:
+        copy.publish(location)
 
 
 def _sweep(folder: Location, manifest: Manifest | None) -> None:

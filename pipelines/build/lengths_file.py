@@ -55,7 +55,9 @@ def _table(text: str) -> NDArray[np.int64]:
             continue
         if not rows and not re.match(r"[-+]?\.?\d[\d.eE+-]*$", cells[0]):
             header = [cell.lower() for cell in cells]
-        elif all(map(_WHOLE.fullmatch, cells)) and len(cells) == len((rows or [cells[:2]])[0]):
+        elif all(map(_WHOLE.fullmatch, cells)) and len(cells) in (
+            [len(rows[0])] if rows else [1, 2]
+        ):
             rows.append([int(cell.partition(".")[0]) for cell in cells])
         else:
             raise ValueError(f"line {number} is {line.strip()[:40]!r}")

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 
+from thdpack.packing.errors import ThdpackError
 from thdpack.packing.storage import Location
 from thdpack.pipelines.build.corpus import Corpus
 from thdpack.pipelines.build.inputs import InputFinder, RowInput
@@ -37,7 +38,11 @@ class Reader:
         rows = [source for source in self._inputs if isinstance(source, RowInput)]
         for source in rows:
             job.progress.say(f"{source.name}: {source.row_format.description}")
-        tokenized = iter(RowReader(job, settings, self._tokenizer, pack_size).read(rows))
+        try:
+            tokenized = iter(RowReader(job, settings, self._tokenizer, pack_size).read(rows))
+        except ThdpackError:
+            self._finder.check_unchanged()  # if so, that is the cause
+            raise
         self._finder.check_unchanged()
         shares = [
             next(tokenized) if isinstance(source, RowInput) else read_packed(job, source, settings)

@@ -148,4 +148,5 @@ class Chosen:
         tokens = self.table["length"] if tokens is None else tokens
         documents = np.bincount(self.table["source"], weights)  # exact below 2**53
         sums = np.bincount(self.table["source"], weights * tokens)
-        return [(s, Count(int(documents[s]), int(sums[s]))) for s in np.flatnonzero(documents)]
+        present = np.flatnonzero(documents).tolist()
+        return [(s, Count(int(documents[s]), int(sums[s]))) for s in present]

@@ -123,7 +123,8 @@ def count_targets(words: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
         return lengths - 1
     starts, is_target = starts_of(lengths), words < NOT_TARGET
     is_target[starts] = False
-    return np.add.reduceat(is_target, starts, dtype=np.int32)
+    targets: NDArray[np.int32] = np.add.reduceat(is_target, starts, dtype=np.int32)
+    return targets
 
 
 def hold_out(words: NDArray[Any], lengths: NDArray[Any], fraction: float) -> NDArray[np.bool_]:

@@ -40,7 +40,8 @@ class Task(Generic[R]):
                 f"A worker cannot see {self.scratch}. On a cluster, the sources, --scratch and "
                 "--out must be on a file system that every node mounts, or in an object store."
             )
-        return remembered(self.scratch / f"{self.name}.done", self.result_type, self.run)
+        result: R = remembered(self.scratch / f"{self.name}.done", self.result_type, self.run)
+        return result
 
 
 def remembered(marker: Location, result_type: type[R], work: Callable[[], R]) -> R:

@@ -1,0 +1,62 @@
+"""Builds past one partition, and numbers past 32 bits."""
+
+import math
+
+import built
+import numpy as np
+from built import build, texts
+
+from thdpack.packing.layout import Layout
+from thdpack.packing.ledger import Count
+from thdpack.packing.storage import Location
+from thdpack.pipelines.build import row_reading
+from thdpack.pipelines.stages import pool, tokenizing
+from thdpack.pipelines.stages.planning import PlanTask
+from thdpack.pipelines.stages.selection import Selection, SourceRule
+from thdpack.pipelines.stages.spill import TABLE, Spill
+
+
+def test_partitions_cost_at_most_a_pack_each_and_mix_sorted_input(tmp_path, monkeypatch):
+    source = built.write_texts(tmp_path / "a.jsonl", sorted(texts(8000), key=len))
+    whole = build(source, tmp_path / "whole", pack_size=1024)
+    cut = build(source, tmp_path / "cut", pack_size=1024, partition_documents=1000)
+    assert cut.manifest.planning.partitions == 9
+    assert len(cut) <= len(whole) + 9
+    assert built.documents(tmp_path / "cut") == built.documents(tmp_path / "whole")
+    rows = np.array([row for _, row, *_ in built.slots(tmp_path / "cut")])
+    for part in np.array_split(rows, 9):
+        assert np.histogram(part, bins=4, range=(0, 8000))[0].min() > 0.2 * len(part)
+
+    monkeypatch.setattr(row_reading, "_LEAST_BYTES", 1 << 15)
+    monkeypatch.setattr(tokenizing, "_SPILL_ENTRIES", 10)
+    monkeypatch.setattr(pool, "_CHUNK_WORDS", 5000)
+    build(source, tmp_path / "recut", pack_size=1024, partition_documents=1000)
+    assert built.shard_bytes(tmp_path / "recut") == built.shard_bytes(tmp_path / "cut")
+
+
+def test_counts_and_offsets_past_32_bits(tmp_path):
+    """A sparse spill of five documents of 2**30 tokens, then a short one with real content."""
+    table = np.zeros(6, dtype=TABLE)
+    table["row"], table["length"] = range(6), [2**30] * 5 + [3]
+    table["offset"], table["targets"] = np.arange(6) * 2**30, table["length"] - 1
+    words = 5 * 2**30 + 3
+    with open(tmp_path / "spill", "wb") as file:
+        file.seek(2 * (words - 3))
+        file.write(np.array([7, 8, 9], dtype="<u2").tobytes() + table.tobytes())
+    spill = Spill(name="spill", width=2, entries=6, words=words, held_out=Count(), row_base=2**32)
+    source = pool.Pool(scratch=Location(tmp_path), spills=[spill])
+    rule = SourceRule(name="sparse", overlong="split", copies=2)
+    planned = PlanTask(
+        scratch=source.scratch,
+        name="big",
+        pool=source,
+        selection=Selection(rules=[rule], pack_size=2**20, seed=0),
+        layout=Layout(backend="magi", pack_size=2**20),
+        seed=0,
+    ).run()
+    assert (planned.totals.real, planned.totals.packs) == (2 * words, math.ceil(2 * words / 2**20))
+    assert planned.ledgers[0].read == planned.ledgers[0].repeated == Count(6, words)
+    pieces, _ = planned.read(source.scratch, 0, planned.totals.packs)
+    short = pieces[pieces["row"] == 2**32 + 5]
+    with source.reader(short) as reader:
+        assert reader.end_to_end(short).tolist() == [7, 8, 9] * 2
