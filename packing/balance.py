@@ -59,12 +59,14 @@ def slowest_rank_factor(
 ) -> float:
     """The modelled time of a shuffled epoch, over its time if no rank ever waited.
 
-    `window` is in steps. A long epoch is judged by its first windows, some 32,000 packs.
+    `window` is in steps. A long epoch is judged by its first windows, some 32,000 packs. A short
+    last step is left out unless it is the only one: it says nothing about the packs.
     """
     rng = np.random.default_rng(seed)
     span = window * global_batch
     sample = rng.permutation(np.asarray(costs, np.float64))
     sample = sample[: max(1, _MOST_MODELLED_PACKS // span) * span]
+    sample = sample[: len(sample) // global_batch * global_batch or None]
     waited = 0.0
     for start in range(0, len(sample), span):
         packs = sample[start : start + span]

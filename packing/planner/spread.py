@@ -16,6 +16,7 @@ from thdpack.packing.planner.histogram import Assignment, Histogram, Ints, count
 _HELD_BACK = (512, 64, 16, 4)  # one part in so many of all units, attempt by attempt
 _FEW_DOCUMENTS = 100_000  # with more, the first attempt's small gain is not worth its time
 _ROUNDS = 1024
+_SORTS = 8  # packs sorted, for each document, at most
 _PACK_BITS = 32
 _PACK_MASK = 2**_PACK_BITS - 1
 
@@ -60,9 +61,9 @@ def _worst_fit(sizes: Ints, packs: int, histogram: Histogram) -> Assignment:
     assignment = np.empty(len(sizes), np.int32)
     held = np.zeros(packs, np.int64)
     queue = np.arange(packs)  # (load, pack) as one number, ascending
-    done = 0
+    done, work = 0, _SORTS * len(sizes)
     for _ in range(_ROUNDS + 2 * (limit or 0)):
-        if done == len(sizes) or not len(queue):
+        if done == len(sizes) or not len(queue) or work < 0:
             break
         # A round serves every pack that is within one document of the emptiest.
         size, least = int(sizes[done]), int(queue[0]) >> _PACK_BITS
@@ -81,5 +82,5 @@ def _worst_fit(sizes: Ints, packs: int, histogram: Histogram) -> Assignment:
             full = np.flatnonzero(held[chosen] == limit)
             queue[full], closed = -1, len(full)
         queue[:moved].sort()
-        queue = queue[closed:]
+        queue, work = queue[closed:], work - int(moved)
     return assignment[:done]

@@ -80,7 +80,6 @@ def _documents_per_pack(documents: NDArray[Any]) -> dict[str, float]:
 def _balance(costs: Costs) -> dict[str, float] | None:
     if len(costs) < _GLOBAL_BATCH:
         return None
-    costs = costs[: len(costs) - len(costs) % _GLOBAL_BATCH]
     run = {"ranks": _RANKS, "global_batch": _GLOBAL_BATCH}
     return {
         **run,

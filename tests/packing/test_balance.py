@@ -49,7 +49,8 @@ def test_like_costs_share_a_step_and_a_short_step_stays_last():
 
 
 @pytest.mark.parametrize(
-    ("costs", "factor"), [([5, 5, 5, 5], 1), ([1, 1, 1, 5], 2.5), ([3, 3], 2), ([], 1)]
+    ("costs", "factor"),
+    [([5, 5, 5, 5], 1), ([1, 1, 1, 5], 2.5), ([3, 3], 2), ([2] * 5, 1), ([], 1)],
 )
 def test_the_factor_of_one_step(costs, factor):
     assert slowest_rank_factor(costs, ranks=4, global_batch=4) == factor
