@@ -57,14 +57,6 @@ class Source:
     repacked_from: str | None = None  # the fingerprint of the dataset that it was read from
     files: list[SourceFile] = field(default_factory=list)
 
-    def locate(self, row: int) -> tuple[str, int]:
-        """The file that holds `row`, which counts from 0 through all files, and the row in it."""
-        for file in self.files:
-            if row < file.rows:
-                return file.name, row
-            row -= file.rows
-        return self.name, row
-
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:

@@ -16,7 +16,7 @@ from typing import TypeVar
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.manifest import MANIFEST, VALIDATION, WORK, Manifest, parse_manifest
 from thdpack.packing.storage import Location
-from thdpack.pipelines.reports.card import dataset_card
+from thdpack.pipelines.build.card import dataset_card
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ def command(folder: str) -> None:
     from thdpack.packing.storage import Location, redact
     from thdpack.packing.verify import verify
     from thdpack.pipelines.reports.terminal import byte_progress, say
-    from thdpack.pipelines.reports.wording import plural
+    from thdpack.pipelines.wording import plural
 
     with byte_progress("Verifying") as progress:
         found = verify(folder, progress)

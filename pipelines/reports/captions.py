@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from thdpack.packing.manifest import Manifest
 from thdpack.packing.pack import Pack
-from thdpack.pipelines.reports.wording import plural
+from thdpack.pipelines.wording import plural
 
 
 class Captions:

@@ -7,7 +7,7 @@ from rich.table import Table as RichTable
 from thdpack.pipelines.reports import tables
 from thdpack.pipelines.reports.summary import Summary
 from thdpack.pipelines.reports.terminal import plain, stdout_console
-from thdpack.pipelines.reports.wording import percent
+from thdpack.pipelines.wording import percent
 
 _BAR_WIDTH = 28
 

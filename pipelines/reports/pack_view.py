@@ -20,7 +20,7 @@ from thdpack.packing.pack import Pack
 from thdpack.pipelines.reports.captions import Captions
 from thdpack.pipelines.reports.decoding import Decode, decode_stretch, decoder_for
 from thdpack.pipelines.reports.terminal import plain, stdout_console
-from thdpack.pipelines.reports.wording import plural
+from thdpack.pipelines.wording import plural
 
 _STYLES = {"target": "green", "context": "blue", "padding": "yellow"}
 _BRIEF_ENDS = 120  # characters

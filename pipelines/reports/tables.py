@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thdpack.pipelines.reports.summary import Summary
-from thdpack.pipelines.reports.wording import byte_size, percent, plural
+from thdpack.pipelines.wording import byte_size, percent, plural
 
 _MOST_SOURCES = 40
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import thdpack
-from thdpack.pipelines.reports.wording import compact, percent
+from thdpack.pipelines.wording import compact, percent
 
 # What rich, a terminal, a browser, Markdown or Jinja would obey, and how it must appear.
 HOSTILE = '[bold red]x:smile:\x1b[2J"><img src=x onerror=alert(1)>`|{{7*7}}\u202e'

@@ -4,7 +4,7 @@ import re
 
 from thdpack.packing.manifest import VALIDATION, Manifest
 from thdpack.packing.printable import printable
-from thdpack.pipelines.reports.wording import percent, plural
+from thdpack.pipelines.wording import percent, plural
 
 _MOST_SOURCES = 40
 

@@ -1,0 +1,143 @@
+"""The public API and the flags. What is pinned here may grow, and must never shrink."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import click
+import datasets
+import pytest
+
+import thdpack
+from thdpack.calls import Options
+from thdpack.cli import main
+from thdpack.pipelines import documents, executors
+from thdpack.pipelines.build import settings
+from thdpack.pipelines.stages import overlong
+
+OPTIONS = """tokenizer overlong seed format text_field messages_field prompt_field completion_field
+chat_template targets on_error tokens validation config split revision streaming pad_id shard_tokens
+partition_documents workers executor ray_address scratch quiet"""
+PARAMETERS = {
+    "build": "sources out pack_size backend cp_size=1 align=1 max_documents=None overwrite=False "
+    "options",
+    "plan": "sources=None lengths=None pack_sizes backends=('te','magi') cp_sizes=(1,) align=1 "
+    "max_documents=None dp_size=8 global_batch=32 options",
+    "open": "path",
+    "load": "path global_batch dp_rank=0 dp_size=1 seed=0 epochs=None shuffle=True "
+    "balance_window=1 prefetch=2 pin_memory=False cache_dir=None "
+    "cache_bytes=8589934592",
+    "te_rows": "cu_seqlens_padded cp_size cp_rank",
+}
+MEMBERS = {
+    "Dataset": "index require serves validation __len__ __getitem__",
+    "Pack": "input_ids loss_mask cu_seqlens cu_seqlens_padded origins max_seqlen "
+    "labels position_ids real_mask",
+    "LayoutCost": "layout totals ledger lower_bound slowest_rank_factor",
+    "Loader": "state_dict load_state_dict close __iter__ __enter__",
+    "Step": "number epoch batches rows real_tokens target_tokens",
+    "Batch": "input_ids labels position_ids real_mask cu_seqlens cu_seqlens_padded "
+    "max_seqlen pack to",
+    "ThdpackError": "",
+}
+FLAGS = {
+    "build": "out pack-size backend cp-size align max-documents tokenizer overlong seed format "
+    "text-field messages-field prompt-field completion-field chat-template targets "
+    "on-error tokens validation config split revision streaming workers executor "
+    "ray-address scratch partition-documents quiet pad-id shard-tokens overwrite",
+    "plan": "lengths pack-size backend cp-size dp-size global-batch json align max-documents "
+    "tokenizer overlong seed format text-field messages-field prompt-field "
+    "completion-field chat-template targets on-error tokens validation config split "
+    "revision streaming workers executor ray-address scratch partition-documents "
+    "quiet",
+    "inspect": "json html",
+    "show": "ids brief ranks cp-size",
+    "verify": "",
+    "train": "model backend backend-option cp-size nproc device dtype activation-checkpointing "
+    "loss-chunk steps epochs global-batch seed balance-window cache-dir cache-bytes "
+    "lr schedule warmup-steps min-lr-ratio weight-decay clip-norm router-loss-coef "
+    "out resume save-every keep-checkpoints eval eval-every eval-steps metrics "
+    "tensorboard quiet",
+    "doctor": "self-test backend cp-size backend-option timeout",
+}
+
+
+def command(name):
+    return main.get_command(click.Context(main), name)
+
+
+def test_the_names():
+    assert sorted(thdpack.__all__) == sorted([*PARAMETERS, *MEMBERS])
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_the_parameters(name):
+    found = [
+        p.name if p.default is p.empty else f"{p.name}={p.default!r}".replace(" ", "")
+        for p in inspect.signature(getattr(thdpack, name)).parameters.values()
+    ]
+    assert found == PARAMETERS[name].split()
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_members(name):
+    kind = getattr(thdpack, name)
+    assert set(MEMBERS[name].split()) <= {*dir(kind), *getattr(kind, "__annotations__", ())}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_the_flags(name, cli):
+    flags = {flag for parameter in command(name).params for flag in parameter.opts}
+    assert {f"--{flag}" for flag in FLAGS[name].split()} <= flags
+    assert f"thdpack {name}" in cli(name, "--help").stdout.partition("Example")[2]
+
+
+def test_keywords_flags_and_settings_agree():
+    kinds = (settings.SourceSettings, settings.Settings, settings.Resources)
+    known = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    flags = {parameter.name: parameter for parameter in command("build").params}
+    assert set(OPTIONS.split()) == set(Options.__annotations__) == known <= set(flags)
+    for name, choices in {
+        "overlong": overlong.POLICIES,
+        "format": documents.FORMATS,
+        "targets": documents.TARGETS,
+        "on_error": settings.ON_ERROR,
+        "executor": executors.EXECUTORS,
+    }.items():
+        assert tuple(flags[name].type.choices) == Options.__annotations__[name].__args__ == choices
+
+
+@pytest.mark.parametrize("kind", ["list", "dataset", "iterable dataset", "two datasets"])
+def test_rows_from_python(tmp_path, kind):
+    rows = [{"text": "ab"}, {"text": "c"}]
+    whole = datasets.Dataset.from_list(rows)
+    sources = {
+        "list": rows,
+        "dataset": whole,
+        "iterable dataset": whole.to_iterable_dataset(),
+        "two datasets": [whole.select([0]), whole.select([1])],
+    }[kind]
+    (pack,) = thdpack.build(sources, out=tmp_path, tokenizer="bytes", pack_size=5, backend="magi")
+    assert pack.input_ids.tolist() in ([97, 98, 256, 99, 256], [99, 256, 97, 98, 256])
+
+
+def test_light_commands_import_nothing_heavy(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "hello"}')
+    script = """
+import sys
+from thdpack.cli import main
+build = "build a.jsonl --tokenizer openai-community/gpt2 --pack-size 8 --backend te --out o"
+for line in ("--help", "--version", "train --help", build, "inspect o", "verify o", "show o 0"):
+    main(line.split(), standalone_mode=False)
+print({"torch", "transformers", "datasets"} & set(sys.modules))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert output.splitlines()[-1] == "set()" and f"version {thdpack.__version__}" in output
+
+
+def test_shell_completion(cli, monkeypatch):
+    monkeypatch.setenv("_THDPACK_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", "thdpack build --backend m")
+    monkeypatch.setenv("COMP_CWORD", "3")
+    assert cli().stdout.strip() == "plain,magi"
