@@ -83,6 +83,6 @@ def test_a_new_document_count_selects_no_new_kernel():
         setup = trial_setup(ranks, {}, heads=6, kv_heads=2)
         backend = load_backend("te", setup)
         for count in range(40, 48):
-            batch = batch_of([count + 25] * (count - 1) + [50], pack_size=4096)
+            batch = batch_of([2100 + count] + [20] * (count - 1), pack_size=4096)
             assert compare(backend, setup, batch).faults == []
     assert select.call_count == 1

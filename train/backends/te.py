@@ -81,9 +81,9 @@ class TeBackend:
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: TePlan, scale: float
     ) -> torch.Tensor:
-        inputs = [tensor.contiguous() for tensor in (q, k, v)]
+        inputs = q.contiguous(), k.contiguous(), v.contiguous()
         if plan.padding is not None:
-            inputs = [_ZeroPaddingGradient.apply(tensor, plan.padding) for tensor in inputs]
+            inputs = _ZeroPaddingGradient.apply(plan.padding, *inputs)
         out: torch.Tensor = self._module(scale)(
             *inputs,
             cu_seqlens_q=plan.cu_seqlens,
@@ -135,14 +135,15 @@ class _ZeroPaddingGradient(torch.autograd.Function):
     """The identity, but for gradients on padding, where TE may leave anything, NaN included."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, padding: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.padding = padding
-        return tensor.view_as(tensor)
+        return inputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        _zero_rows(gradient, ctx.padding)
-        return gradient, None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        for gradient in gradients:
+            _zero_rows(gradient, ctx.padding)
+        return None, *gradients
 
 
 def _zero_rows(tensor: torch.Tensor, rows: torch.Tensor) -> None:
