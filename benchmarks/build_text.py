@@ -10,13 +10,21 @@ import argparse
 import time
 from pathlib import Path
 
+import orjson
 from whole_process import print_comparison, report_as_peer, run_peer, run_thdpack
 
 from thdpack.pipelines.documents import load_tokenizer
 
 
+def read_texts(files: list[str]):
+    """For the peer, whose own JSON reader fails on lines of some megabytes."""
+    for name in files:
+        with open(name, "rb") as file:
+            yield from ({"text": orjson.loads(line)["text"]} for line in file if line.strip())
+
+
 def peer(arguments: argparse.Namespace) -> None:
-    from datasets import load_dataset
+    from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import pack_dataset
 
@@ -28,9 +36,8 @@ def peer(arguments: argparse.Namespace) -> None:
         return {"input_ids": [[*ids, tokenizer.eos_token_id] for ids in encoded]}
 
     workers = {"num_proc": arguments.workers}
-    rows = load_dataset(
-        "json", data_files=arguments.files, split="train", cache_dir=arguments.peer, **workers
-    )
+    files = {"files": arguments.files}
+    rows = Dataset.from_generator(read_texts, gen_kwargs=files, cache_dir=arguments.peer, **workers)
     rows = rows.map(tokenize, batched=True, remove_columns=rows.column_names, **workers)
     report_as_peer(pack_dataset(rows, arguments.pack_size, "bfd_split", workers), started)
 
