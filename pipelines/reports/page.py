@@ -12,7 +12,8 @@ from thdpack.packing.dataset import Dataset
 from thdpack.packing.manifest import Manifest
 from thdpack.packing.pack import Pack
 from thdpack.packing.printable import printable
-from thdpack.pipelines.reports import tables, wording
+from thdpack.pipelines import wording
+from thdpack.pipelines.reports import tables
 from thdpack.pipelines.reports.captions import Captions
 from thdpack.pipelines.reports.summary import Summary, sample_costs
 
