@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from numpy.typing import NDArray
 
 from thdpack.packing.layout import Layout
@@ -17,11 +18,13 @@ TOKEN_TYPES = ("uint8", "uint16", "int32")
 _ORIGIN_COLUMNS = ORIGIN.names or ()
 
 # What planning an epoch needs of each pack. `attention_cost` is the sum of squared lengths.
+# `checksum` is of the ids, so that damage to a shard can be traced to a pack.
 INDEX = np.dtype(
     [
         ("real_tokens", "<i4"),
         ("target_tokens", "<i4"),
         ("documents", "<i4"),
+        ("checksum", "<u4"),
         ("attention_cost", "<i8"),
     ]
 )
@@ -124,6 +127,7 @@ class Block:
         index["real_tokens"] = np.add.reduceat(lengths, self.bounds[:-1])
         index["attention_cost"] = np.add.reduceat(lengths * lengths, self.bounds[:-1])
         index["target_tokens"] = [np.count_nonzero(row) for row in self.loss_mask()]
+        index["checksum"] = [xxhash.xxh3_64_intdigest(ids) % 2**32 for ids in self.input_ids]
         index["documents"] = np.diff(self.bounds)
         return index
 

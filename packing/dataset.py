@@ -53,7 +53,7 @@ class Dataset:
 
     @functools.cached_property
     def index(self) -> NDArray[np.void]:
-        """For each pack: real_tokens, target_tokens, documents and attention_cost."""
+        """For each pack: real_tokens, target_tokens, documents, checksum and attention_cost."""
         return self.open_index()
 
     def open_index(self, copy: Location | None = None) -> NDArray[np.void]:

@@ -65,7 +65,9 @@ def content_breaches(block: Block, manifest: Manifest) -> list[Breach]:
 
 def index_breaches(counted: NDArray[np.void], stored: NDArray[np.void]) -> list[Breach]:
     names = counted.dtype.names or ()
-    return _found(*((f"the index has the wrong {n}", counted[n] != stored[n]) for n in names))
+    faults = {name: f"the index has the wrong {name}" for name in names}
+    faults["checksum"] = "its ids do not match their checksum in the index"
+    return _found(*((fault, counted[name] != stored[name]) for name, fault in faults.items()))
 
 
 def _origin_breaches(block: Block, sources: int) -> Iterator[Breach]:

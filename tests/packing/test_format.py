@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -43,7 +44,9 @@ def test_documents_round_trip(make_dataset, lengths, cp_size, highest):
             found.append((row["input_ids"][span], row["loss_mask"][span]))
         for name in ("input_ids", "loss_mask", "cu_seqlens", "cu_seqlens_padded"):
             assert getattr(pack, name).tolist() == row[name]
-        assert entry.tolist() == (sum(real), sum(row["loss_mask"]), len(real), sum(real**2))
+        checksum = xxhash.xxh3_64_intdigest(np.array(row["input_ids"], f"<u{width // 8}")) % 2**32
+        counts = (sum(real), sum(row["loss_mask"]), len(real))
+        assert entry.tolist() == (*counts, checksum, sum(real**2))
     assert found == list(zip(documents, masks, strict=True))
 
 

@@ -107,6 +107,13 @@ def test_a_flipped_bit_in_any_file_is_caught(folder):
         path.write_bytes(sound)
 
 
+def test_a_flipped_bit_in_an_id_names_its_pack(make_dataset):
+    folder = make_dataset([[1, 2, 3, 4], [11, 12, 13, 14], [21, 22, 23, 24]], pack_size=4)
+    path = shard_path(folder, 0)
+    path.write_bytes(path.read_bytes().replace(bytes([11, 12, 13]), bytes([11, 12, 15])))
+    assert f"{path}, pack 1: its ids do not match" in verify(folder).faults[1]
+
+
 def test_missing_cut_and_extra_shards_are_all_listed(folder, cli):
     missing, kept, cut = (shard_path(folder, number) for number in range(3))
     missing.unlink()
