@@ -154,6 +154,8 @@ def _unsupported_parts(model: Any) -> list[str]:
         found.append("recurrent or convolutional layers")
     if any("sink" in name for name, _ in model.named_parameters()):
         found.append("attention sinks")
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        found.append("positions that are counted from the pad id, not from 0")
     decoder = model.get_decoder()
     if "position_ids" not in inspect.signature(decoder.forward).parameters:
         found.append("positions that cannot be given (no position_ids)")

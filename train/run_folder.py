@@ -18,6 +18,13 @@ from thdpack.packing.storage import Location
 _PROGRESS = "progress.json"
 _CONFIG = "config.json"
 _PARTIAL = ".partial"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+# A pretrained model's files that are copied beside the final one.
+COMPANIONS = (
+    *("generation_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model"),
+    *("tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +64,11 @@ class RunFolder:
                 f"--out {self.path} holds a run, at step {steps[-1]}. "
                 "Pass --resume to continue it, or choose another folder."
             )
-        if not steps and (self.path / _CONFIG).exists():
+        files = [self.path / _CONFIG, *self._weights(), *(self.path / n for n in COMPANIONS)]
+        if not steps and (taken := [file.name for file in files if file.exists()]):
             raise ThdpackError(
-                f"--out {self.path} holds a model, which this run would overwrite, and no "
-                "checkpoint. Choose another folder."
+                f"--out {self.path} holds a model's {taken[0]}, which this run could overwrite, "
+                "and no checkpoint. Choose another folder."
             )
 
     def latest(self) -> Progress | None:
@@ -91,12 +99,16 @@ class RunFolder:
         files = sorted(self.staged_model.iterdir(), key=lambda file: file.name == _CONFIG)
         for file in files:
             _sync(file)
-        for old in (self.path / _CONFIG, *self.path.glob("model*.safetensors*")):
+        for old in (self.path / _CONFIG, *self._weights()):
             old.unlink(missing_ok=True)
         for file in files:
             file.replace(self.path / file.name)
         self.staged_model.rmdir()
         _sync(self.path)
+
+    def _weights(self) -> list[Path]:
+        """The files that `save_pretrained` writes, and no others of a like name."""
+        return sorted(file for file in self.path.glob("model*") if _WEIGHTS.fullmatch(file.name))
 
 
 def damaged(checkpoint: Path, cause: object) -> ThdpackError:

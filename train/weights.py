@@ -27,14 +27,10 @@ from thdpack.packing.errors import ThdpackError
 from thdpack.train.architecture import layers_of
 from thdpack.train.model import PackedModel
 from thdpack.train.ranks import Ranks
+from thdpack.train.run_folder import COMPANIONS
 
 # Fills the parameters and buffers of the given modules, children before parents.
 Filler = Callable[[list[torch.nn.Module]], None]
-
-_COMPANIONS = (
-    *("generation_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model"),
-    *("tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"),
-)
 
 
 def has_weights(source: str) -> bool:
@@ -130,7 +126,7 @@ def export(model: Any, source: str, folder: Path, ranks: Ranks, dtype: torch.dty
             f"The model could not be written to {folder} ({error}). The last checkpoint is "
             "intact: mend that, then pass --resume."
         ) from error
-    for name in _COMPANIONS if has_weights(source) else ():
+    for name in COMPANIONS if has_weights(source) else ():
         with contextlib.suppress(OSError):  # no model has them all
             shutil.copyfile(cached_file(source, name) or "", folder / name)
 

@@ -41,6 +41,7 @@ def refusal(cli, dataset, tmp_path):
         ("qwen3_next", {}, "linear_attention layers"),
         ("mamba", {}, "MambaForCausalLM uses"),
         ("bloom", {}, "bypass transformers' AttentionInterface"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, "counted from the pad id"),
         ("llama", {"attention_dropout": 0.1}, "attention dropout"),
         ("llama", {"vocab_size": 60}, "vocabulary of 60"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads 3"),
@@ -120,6 +121,13 @@ def test_weights_that_are_missing_or_cut(cli, dataset, tmp_path):
 def test_out_never_overwrites_a_model(refusal, tmp_path):
     for flags in ([], ["--resume"]):
         assert "holds a model" in refusal("--out", tmp_path / "model", *flags)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
+def test_out_never_overwrites_a_part_of_a_model(refusal, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert name in refusal("--out", tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_cp_2_data_at_cp_4_is_refused_before_torch_or_the_model_is_loaded(make_dataset):

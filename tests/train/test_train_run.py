@@ -131,6 +131,16 @@ def test_a_crash_during_a_save_leaves_the_previous_checkpoint_usable(settings, t
     assert os.listdir(settings.out / "checkpoints") == ["step-00000004"]
 
 
+def test_the_final_model_replaces_the_runs_own_weights_and_no_others(settings):
+    train(replace(settings, steps=1))
+    own, other = (settings.out / f"model-{n}.safetensors" for n in ("00001-of-00002", "best"))
+    own.write_text("an earlier export")
+    other.write_text("mine")
+    train(replace(settings, steps=2, resume=True))
+    assert not own.exists()
+    assert other.read_text() == "mine"
+
+
 def test_a_full_disk_gets_a_message_and_harms_no_checkpoint(settings, monkeypatch):
     def fill_disk(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
