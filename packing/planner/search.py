@@ -11,7 +11,7 @@ from thdpack.packing.planner.exact_fill import exact_fill
 from thdpack.packing.planner.histogram import Assignment, Histogram, count_packs
 from thdpack.packing.planner.patterns import assign
 from thdpack.packing.planner.programme import by_programme
-from thdpack.packing.planner.spread import deal_all, spread
+from thdpack.packing.planner.spread import deal_all, is_more_even, spread
 
 _FILL_WORK = 500_000
 _TOP_UP_WORK = 150_000
@@ -90,6 +90,8 @@ def _spread_long_documents(histogram: Histogram, best: Solution) -> None:
     if shared < 2 or histogram.documents - full < _FEWEST_TO_SPREAD * shared:
         return
     found = spread(histogram, best.packs, _top_up_work(histogram))
-    if found is not None:
+    if found is not None and (
+        count_packs(found) < best.packs or is_more_even(found, best.assignment, histogram)
+    ):
         best.assignment, best.packs = found, count_packs(found)
         best.method += ", spread"

@@ -17,6 +17,7 @@ _HELD_BACK = (512, 64, 16, 4)  # one part in so many of all units, attempt by at
 _FEW_DOCUMENTS = 100_000  # with more, the first attempt's small gain is not worth its time
 _ROUNDS = 1024
 _SORTS = 8  # packs sorted, for each document, at most
+_COST_BITS = 16  # so that sums of their squares fit a word
 _PACK_BITS = 32
 _PACK_MASK = 2**_PACK_BITS - 1
 
@@ -45,6 +46,23 @@ def deal_all(histogram: Histogram, packs: int) -> Assignment:
     head = _worst_fit(sizes, packs, histogram)
     rest, rooms, held = _after(head, sizes, histogram)
     return np.concatenate([head, best_fit(rest, rooms, held)]) if len(rest.sizes) else head
+
+
+def is_more_even(new: Assignment, old: Assignment, histogram: Histogram) -> bool:
+    """Whether a new plan takes a third off the variance of the packs' attention costs.
+
+    If not, the costliest packs are single documents that no plan can divide. Spreading the others
+    then only removes the middling packs, with which ranks even out those few.
+    """
+    squares = np.repeat((histogram.sizes**2).astype(np.float64), histogram.counts)
+    costs = [np.bincount(plan, squares).astype(np.int64) for plan in (new, old)]  # exact sums
+    shift = max(0, int(np.maximum(*costs).max()).bit_length() - _COST_BITS)
+    after, before = (_scaled_variance(each >> shift) for each in costs)
+    return 3 * after <= 2 * before
+
+
+def _scaled_variance(values: Ints) -> int:
+    return len(values) * int((values * values).sum()) - int(values.sum()) ** 2
 
 
 def _after(head: Assignment, sizes: Ints, histogram: Histogram) -> tuple[Histogram, Ints, Ints]:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from thdpack.packing.balance import pack_cost, slowest_rank_factor
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import TE_DOCUMENT_LIMIT, Layout
 from thdpack.packing.planner import plan_packs
@@ -177,6 +178,22 @@ def test_long_documents_are_spread_at_no_cost(sigma):
     assert made.packs == math.ceil(lengths.sum() / 32768)
     is_long = lengths > np.sort(lengths)[-made.packs]
     assert np.add.reduceat(is_long[made.order].astype(int), made.offsets[:-1]).max() == 1
+
+
+def test_spreading_is_left_out_where_it_makes_ranks_wait():
+    lengths = log_normal(20_000, 650, 1.5, 32768)
+    made = plan(lengths, 32768)
+    ours = np.split(lengths[made.order], made.offsets[1:-1])
+    ranked = np.sort(lengths)[::-1]
+    sizes, counts = (column[::-1] for column in np.unique(lengths, return_counts=True))
+    owners = best_fit(Histogram.of(sizes, counts, 32768, None))
+    unspread = [ranked[owners == pack] for pack in range(count_packs(owners))]
+
+    def factor(packs):
+        costs = sorted(pack_cost(pack.sum(), (pack**2).sum()) for pack in packs)
+        return slowest_rank_factor(costs, ranks=8, global_batch=32)
+
+    assert factor(ours) <= factor(unspread)
 
 
 def test_equal_lengths_are_drawn_at_random():
