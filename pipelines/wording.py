@@ -13,6 +13,13 @@ def percent(part: float, whole: float = 1) -> str:
     return ">99.99%" if text == "100.00%" and part < whole else text
 
 
+def gap_to_bound(packs: int, bound: int, partitions: int) -> str:
+    """Partitions are bounded one by one, and their sum does not bound a plan of the whole."""
+    gap, where = packs - bound, f" for {partitions:,} partitions" if partitions > 1 else ""
+    over = f"{plural(gap, 'pack')} ({percent(gap, bound)}) over" if gap else "meets"
+    return f"{over} the lower bound of {bound:,}{where}"
+
+
 def compact(count: float) -> str:
     """Three significant digits: 950, 12.3K, 4.56B."""
     for suffix in ("", "K", "M", "B"):

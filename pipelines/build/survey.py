@@ -19,14 +19,20 @@ from thdpack.packing.ledger import Count, Ledger
 from thdpack.packing.manifest import Totals
 from thdpack.packing.planner import plan_packs
 from thdpack.packing.storage import Location
-from thdpack.packing.totals import count_totals
+from thdpack.packing.totals import add_totals, count_totals
 from thdpack.pipelines.build.arranging import Arranger
 from thdpack.pipelines.build.job import open_job
 from thdpack.pipelines.build.lengths_file import as_lengths, read_lengths
+from thdpack.pipelines.build.partitioning import Capacity
 from thdpack.pipelines.build.reading import Reader
 from thdpack.pipelines.build.request import Request, make_request
+from thdpack.pipelines.build.settings import Settings
 from thdpack.pipelines.progress import Progress
+from thdpack.pipelines.stages.hashing import derive_seed, hash_entries
 from thdpack.pipelines.stages.overlong import split_lengths, too_long
+from thdpack.pipelines.stages.spill import KEY, TABLE
+
+_CHUNK = 1 << 16  # documents hashed at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +65,11 @@ def survey(
 ) -> list[LayoutCost]:
     if (sources is None) == (lengths is None):
         raise ThdpackError("Give either sources or --lengths.")
-    if min(dp_size, global_batch) < 1 or not (pack_sizes and backends and cp_sizes):
-        raise ThdpackError("Give at least one layout, and a --dp-size and --global-batch above 0.")
+    if not (pack_sizes and backends and cp_sizes):
+        raise ThdpackError("Give at least one pack size, one back end and one CP size.")
+    for flag, value in (("--dp-size", dp_size), ("--global-batch", global_batch)):
+        if value < 1:
+            raise ThdpackError(f"{flag} is {value}; give a whole number of 1 or more.")
     layouts = [
         Layout(
             backend=backend, pack_size=size, cp_size=cp, align=align, max_documents=max_documents
@@ -130,18 +139,43 @@ def _from_lengths(given: Any, request: Request) -> Callable[[Layout], _Outcome]:
     overlong = request.ingredients[0].settings.overlong or "split"
 
     def outcome(layout: Layout) -> _Outcome:
-        pieces, ledger = _fit(lengths, layout.pack_size, overlong)
-        plan = plan_packs(pieces, layout, request.settings.seed)
-        totals = count_totals(pieces, plan.offsets, int(pieces.sum()) - len(pieces), layout)
-        return totals, ledger, int(plan.lower_bound), _costs(pieces[plan.order], plan.offsets)
+        kept, ledger = _fit(lengths, layout.pack_size, overlong)
+        totals, bound, costs = list[Totals](), 0, np.zeros(0)
+        for pieces in _partitions(lengths, kept, layout.pack_size, request.settings):
+            plan = plan_packs(pieces, layout, request.settings.seed)
+            targets = int(pieces.sum()) - len(pieces)
+            totals.append(count_totals(pieces, plan.offsets, targets, layout))
+            bound += plan.lower_bound
+            costs = costs if len(costs) else _costs(pieces[plan.order], plan.offsets)
+        return add_totals(totals), ledger, bound, costs
 
     return outcome
+
+
+def _partitions(
+    lengths: NDArray[np.int64], kept: NDArray[np.int64], pack_size: int, settings: Settings
+) -> Iterator[NDArray[np.int64]]:
+    """The pieces of each partition that a build makes of one source with these lengths."""
+    capacity = Capacity(documents=settings.partition_documents, pack_size=pack_size)
+    size = Count(int(np.count_nonzero(lengths)), int(lengths.sum()))
+    count, seed = capacity.partitions([size], [1.0]), derive_seed(settings.seed, "partition")
+    shares: list[list[NDArray[np.int64]]] = [[] for _ in range(count)]
+    for start in range(0, len(kept), _CHUNK):
+        rows, numbers, pieces = split_lengths(kept[start : start + _CHUNK], pack_size)
+        keys = np.zeros(len(pieces), [(name, TABLE[name]) for name in KEY])
+        keys["row"], keys["piece"] = start + rows, numbers
+        partition = hash_entries(keys, KEY, seed, count)
+        order = np.argsort(partition.astype(np.min_scalar_type(count)), kind="stable")
+        ends = np.cumsum(np.bincount(partition, minlength=count))
+        for share, part in zip(shares, np.split(pieces[order], ends[:-1]), strict=True):
+            share.append(part)
+    return map(np.concatenate, shares)
 
 
 def _fit(
     lengths: NDArray[np.int64], pack_size: int, overlong: str
 ) -> tuple[NDArray[np.int64], Ledger]:
-    """The lengths that get packed under an overlong policy."""
+    """The tokens of each document that get packed under an overlong policy."""
     over = lengths[lengths > pack_size]
     long, empty = Count(len(over), int(over.sum())), Count(int((lengths == 0).sum()))
     if long and overlong == "error":
@@ -150,16 +184,16 @@ def _fit(
     lost = (
         Count(len(over), long.tokens - len(over) * pack_size) if overlong == "truncate" else Count()
     )
-    usable = lengths[lengths <= pack_size] if overlong == "drop" else lengths
+    usable = np.where(lengths > pack_size, 0, lengths) if overlong == "drop" else lengths
     usable = np.minimum(usable, pack_size) if overlong == "truncate" else usable
     ledger = Ledger(
         read=Count(len(lengths), int(lengths.sum())),
-        kept=Count(len(usable) - empty.documents, int(usable.sum())),
+        kept=Count(int(np.count_nonzero(usable)), int(usable.sum())),
         truncated=lost,
         dropped={reason: count for reason, count in dropped.items() if count},
         split=long if overlong == "split" else Count(),
     )
-    return split_lengths(usable, pack_size)[2] if long or empty else usable, ledger
+    return usable, ledger
 
 
 def _costs(lengths: NDArray[Any], bounds: NDArray[Any]) -> NDArray[np.float64]:

@@ -6,6 +6,7 @@ from thdpack.packing.dataset import Dataset
 from thdpack.packing.ledger import Ledger
 from thdpack.packing.printable import printable
 from thdpack.pipelines.build.destination import REJECTS
+from thdpack.pipelines.wording import gap_to_bound, percent, plural
 
 
 def build_summary(dataset: Dataset, seconds: float) -> str:
@@ -15,19 +16,20 @@ def build_summary(dataset: Dataset, seconds: float) -> str:
 def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
     manifest, layout, totals = dataset.manifest, dataset.layout, dataset.manifest.totals
     ledger = sum((source.ledger for source in manifest.sources), Ledger())
-    rows, bound = totals.packs * layout.pack_size, manifest.planning.lower_bound
+    rows, planning = totals.packs * layout.pack_size, manifest.planning
     yield (
-        f"{dataset.location}: {totals.packs:,} packs of {layout.pack_size:,} for {layout.backend} "
-        f"at CP size {layout.cp_size} (alignment {layout.alignment}), in {seconds:.1f} s"
+        f"{dataset.location}: {plural(totals.packs, 'pack')} of {layout.pack_size:,} "
+        f"for {layout.backend} at CP size {layout.cp_size} (alignment {layout.alignment}), "
+        f"in {seconds:.1f} s"
     )
     yield (
-        f"  Tokens     {totals.real:,} real ({totals.real / rows:.2%} of rows), "
-        f"{totals.targets:,} targets"
+        f"  Tokens     {totals.real:,} real ({percent(totals.real, rows)} of rows), "
+        f"{plural(totals.targets, 'target')}"
     )
     yield (
-        f"  Padding    {totals.alignment_padding / rows:.2%} for alignment, "
-        f"{totals.tail_padding / rows:.2%} in tails; "
-        f"{totals.packs - bound:,} packs over the lower bound of {bound:,}"
+        f"  Padding    {percent(totals.alignment_padding, rows)} for alignment, "
+        f"{percent(totals.tail_padding, rows)} in tails; "
+        f"{gap_to_bound(totals.packs, planning.lower_bound, planning.partitions)}"
     )
     counts = {"read": ledger.read, "kept": ledger.kept, "split": ledger.split}
     counts |= {"truncated": ledger.truncated, "repeats": ledger.repeated}
@@ -35,9 +37,10 @@ def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
     for reason, count in ledger.dropped.items():
         what = "Held out  " if reason == "held_out" else "Dropped   "
         why = f"in {dataset.location / 'validation'}" if reason == "held_out" else f"({reason})"
-        yield f"  {what} {count.documents:,} documents, {count.tokens:,} tokens {why}"
+        size = f"{plural(count.documents, 'document')}, {plural(count.tokens, 'token')}"
+        yield f"  {what} {size} {why}"
     for note, documents in ledger.notes.items():
-        yield f"  Noted      {documents:,} documents ({note})"
+        yield f"  Noted      {plural(documents, 'document')} ({note})"
     if (dataset.location / REJECTS).exists():
         yield f"  Rejects    listed in {dataset.location / REJECTS}"
     if manifest.tokenizer:

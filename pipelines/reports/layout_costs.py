@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thdpack.pipelines.build.survey import LayoutCost
+from thdpack.pipelines.wording import percent, plural
 
 _HEADINGS = (
     ("Pack", "size"),
@@ -44,23 +45,24 @@ def cost_table(costs: Sequence[LayoutCost], dp_size: int, global_batch: int) -> 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     note = (
-        f"* Modelled: a step's time over its time if no rank waited, with {dp_size} "
-        f"data-parallel ranks\n  and {global_batch} packs a step. Padding is a share of all rows."
+        "* Modelled: a step's time over its time if no rank waited, with "
+        f"{plural(dp_size, 'data-parallel rank')}\n  and {plural(global_batch, 'pack')} a step. "
+        "Padding is a share of all rows."
     )
     return "\n".join([*lines, "", note])
 
 
 def _cells(cost: LayoutCost) -> tuple[str, ...]:
     layout, totals, ledger = cost.layout, cost.totals, cost.ledger
-    rows = max(totals.packs * layout.pack_size, 1)
+    rows = totals.packs * layout.pack_size
     return (
         f"{layout.pack_size:,}",
         layout.backend,
         str(layout.cp_size),
         f"{totals.packs:,}",
         f"{totals.targets / max(totals.packs, 1):,.0f}",
-        f"{totals.alignment_padding / rows:.2%}",
-        f"{totals.tail_padding / rows:.2%}",
+        percent(totals.alignment_padding, rows),
+        percent(totals.tail_padding, rows),
         f"{ledger.split.documents + ledger.truncated.documents:,}",
         f"{ledger.all_dropped.documents:,}",
         f"{cost.slowest_rank_factor:.2f}",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thdpack.pipelines.reports.summary import Summary
-from thdpack.pipelines.wording import byte_size, percent, plural
+from thdpack.pipelines.wording import byte_size, gap_to_bound, percent, plural
 
 _MOST_SOURCES = 40
 
@@ -29,7 +29,7 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         ("Readable by", _readers(s["readers"]["te"])),
         ("Tokenizer", _tokenizer(s)),
         ("Packs", f"{s['packs']:,} in {plural(s['shards'], 'shard')}, {byte_size(s['bytes'])}"),
-        ("Planning", _planning(s["planning"])),
+        ("Planning", _planning(s["packs"], s["planning"])),
         (
             "Documents",
             f"{s['documents']:,}; in a pack {each['min']:,} to {each['max']:,}, "
@@ -127,11 +127,9 @@ def _tokenizer(summary: Summary) -> str:
     return f"{tokenizer['name']}{ran}; {ids}"
 
 
-def _planning(planning: dict[str, Any]) -> str:
-    bound, gap = planning["lower_bound"], planning["gap"]
-    where = f" for {planning['partitions']:,} partitions" if planning["partitions"] > 1 else ""
-    over = f"{plural(gap, 'pack')} ({percent(gap, bound)}) over" if gap else "meets"
-    return f"{over} the lower bound of {bound:,}{where} ({'; '.join(planning['methods'])})"
+def _planning(packs: int, planning: dict[str, Any]) -> str:
+    gap = gap_to_bound(packs, planning["lower_bound"], planning["partitions"])
+    return f"{gap} ({'; '.join(planning['methods'])})"
 
 
 def _balance(balance: dict[str, float]) -> str:

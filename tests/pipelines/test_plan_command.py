@@ -35,6 +35,24 @@ def test_its_counts_are_the_builds(tmp_path, cli, overlong):
             assert row["tokens"]["targets"] == sum(sum(p["loss_mask"]) for p in built.packs(out))
 
 
+@pytest.mark.parametrize("overlong", ["split", "truncate", "drop"])
+def test_lengths_are_partitioned_as_the_build_would(tmp_path, cli, overlong, monkeypatch):
+    monkeypatch.setattr("thdpack.pipelines.build.survey._CHUNK", 100)
+    lengths = np.random.default_rng(0).integers(0, 90, 600).tolist()
+    assert {0, 1} <= set(lengths)
+    rows = write_rows(tmp_path / "a.jsonl", ({"input_ids": [7] * n} for n in lengths))
+    (listed := tmp_path / "lengths.json").write_text(json.dumps(lengths))
+    flags = ["--pack-size", 64, "--backend", "te", "--cp-size", 2, "--overlong", overlong]
+    flags += ["--partition-documents", 60, "--seed", 5]
+    (row,) = json.loads(cli("plan", "--lengths", listed, *flags, "--json").stdout)["layouts"]
+    summary = cli("build", rows, "--out", tmp_path / "out", "--workers", 1, *flags).output
+    report = json.loads(cli("inspect", tmp_path / "out", "--json").stdout)
+    assert counts(row) == counts(report)
+    bound, partitions = (report["planning"][key] for key in ("lower_bound", "partitions"))
+    assert row["lower_bound"] == bound
+    assert f"lower bound of {bound} for {partitions} partitions" in summary
+
+
 def test_the_table(tmp_path, cli):
     (tmp_path / "n.txt").write_text("5\n5\n5\n40\n")
     result = cli("plan", "--lengths", tmp_path / "n.txt", "--pack-size", 16, "--cp-size", 4)
