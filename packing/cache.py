@@ -13,6 +13,7 @@ import os
 import re
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ from thdpack.packing.stored import StoredFile, read_checked
 
 DEFAULT_CACHE_BYTES = 8 << 30
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
+GIVE_UP_SECONDS = 120.0  # a single attempt on a silent store takes minutes
 
 _COPY = re.compile(r"[0-9a-f]{32}\.thdpack")  # nothing else in the folder is ever removed
 _log = logging.getLogger(__name__)
@@ -122,6 +124,7 @@ class Cache:
     def _download(self, source: Location, stored: StoredFile) -> Any:
         """Retry the store's errors for about a minute, and wrong bytes once."""
         pauses, seen_wrong = list(RETRY_SECONDS), False
+        deadline = time.monotonic() + GIVE_UP_SECONDS
         while True:
             try:
                 return read_checked(source, stored)
@@ -132,6 +135,8 @@ class Cache:
             except PermissionError as error:
                 raise ThdpackError(f"Cannot read {error}. Check the store's credentials.") from None
             except OSError as error:
+                if time.monotonic() > deadline:
+                    pauses.clear()
                 if pauses:
                     _log.warning("Cannot read %s. Trying again in %g s.", error, pauses[0])
                 if not pauses or self._cancelled.wait(pauses.pop(0)):

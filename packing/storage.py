@@ -1,6 +1,8 @@
 """A place for bytes: a local path or an fsspec URL. fsspec is imported only for URLs."""
 
 import contextlib
+import errno
+import glob
 import os
 import re
 import shutil
@@ -13,8 +15,15 @@ from urllib.parse import unquote
 from thdpack.packing.errors import ThdpackError
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
-_USER = re.compile(r"(?<=://)(?:[^/@\s]+|[^/@\s:]+:(?!\d+/)[^@\s]+)@")
+_CHAIN = re.compile(r"(\w+::)+\w+://")
+# A secret may hold `/` or `@`. `host:80/a@b` holds none, but a bucket has no port.
+_USER = re.compile(
+    r"(?:(?:(?<=s3://)|(?<=s3a://))[^/@\s:]+:[^@\s]*|(?<=://)(?:[^/@\s:]+:(?!\d+/)[^@\s]*|[^/@\s]+))"
+    r"@(?:[^/\s]*@)?"
+)
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"=]*=[^\s'\"]*")
+_S3 = ("s3://", "s3a://")
+_S3_UPLOAD = {"chunksize": 1 << 24, "max_concurrency": 4}  # its own would hold over 1 GB
 
 
 def redact(text: str) -> str:
@@ -29,6 +38,8 @@ class Location:
 
     def __init__(self, where: "str | os.PathLike[str] | Location") -> None:
         url = where.url if isinstance(where, Location) else os.fspath(where).removeprefix("file://")
+        if _CHAIN.match(url):
+            raise ThdpackError(f"{redact(url)} is a chained URL. Give the part after `::` alone.")
         self.is_local: bool = not _SCHEME.match(url)
         self.url: str = os.path.expanduser(url) if self.is_local else url
 
@@ -47,8 +58,9 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         if self.is_local:
             return Location(os.path.join(self.url, name))
-        base, mark, query = self.url.partition("?")
-        return Location(f"{base.rstrip('/')}/{name}{mark}{query}")
+        host = user.end() if (user := _USER.match(self.url, self.url.index("://") + 3)) else 0
+        base, mark, query = self.url[host:].partition("?")
+        return Location(f"{self.url[:host]}{base.rstrip('/')}/{name}{mark}{query}")
 
     @property
     def name(self) -> str:
@@ -72,7 +84,7 @@ class Location:
         from fsspec.core import url_to_fs
 
         url, options = self.url, dict[str, Any]()
-        if url.startswith(("s3://", "s3a://")):
+        if url.startswith(_S3):
             options["use_listings_cache"] = False  # other processes write here too
             if user := _USER.search(url):
                 key, _, secret = user[0][:-1].partition(":")
@@ -143,11 +155,13 @@ class Location:
     def writing(self) -> Iterator[IO[bytes]]:
         """Write a file that appears whole and durable, or not at all."""
         if not self.is_local:
-            with tempfile.TemporaryDirectory(prefix="thdpack-") as folder:
-                with open(local := os.path.join(folder, "upload"), "wb") as file:
-                    yield file
+            with tempfile.TemporaryFile() as copy:  # has no name, so a kill leaves nothing behind
+                yield copy
+                copy.flush()
+                copy.seek(0)
+                options = _S3_UPLOAD if self.url.startswith(_S3) else {}
                 with self._remote() as (fs, path):
-                    fs.put_file(local, path)
+                    fs.put_file(f"/dev/fd/{copy.fileno()}", path, **options)
             return
         folder = self._make_parent()
         temporary = os.path.join(folder, f".{self.name}.{uuid.uuid4().hex[:12]}.tmp")
@@ -200,9 +214,7 @@ class Location:
         with contextlib.suppress(FileNotFoundError):
             if not self.is_local:
                 with self._remote() as (fs, path):
-                    # `rm` would take brackets in the path for a pattern.
-                    for file in fs.find(path):
-                        fs.rm_file(file)
+                    _remove_remote(fs, path)
             elif os.path.isdir(self.url) and not os.path.islink(self.url):
                 shutil.rmtree(self.url)
             else:
@@ -210,14 +222,37 @@ class Location:
 
     def _make_parent(self) -> str:
         folder = os.path.dirname(self.url) or "."
-        os.makedirs(folder, exist_ok=True)
+        make_folder(folder)
         return folder
 
 
+def make_folder(folder: str) -> None:
+    """With its parents, and durably: a synced file is still lost if its folder is."""
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder.rstrip("/")) or "."
+        if not os.path.lexists(parent):
+            make_folder(parent)
+        os.makedirs(folder, exist_ok=True)
+        _sync_folder(parent)
+
+
+def _remove_remote(fs: Any, path: str) -> None:
+    """`rm` deletes in bulk, but takes brackets for a pattern and may pass over a refusal."""
+    files = fs.find(path)
+    if len(plain := [file for file in files if not glob.has_magic(file)]) > 1:
+        fs.rm(plain)
+        files = fs.find(path)
+    for file in files:
+        fs.rm_file(file)
+
+
 def _sync_folder(folder: str) -> None:
-    with contextlib.suppress(OSError):  # some file systems cannot
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:  # some file systems cannot
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise

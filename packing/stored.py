@@ -61,7 +61,9 @@ def read_checked(location: Location, stored: StoredFile) -> mmap.mmap | bytes:
             fault = "is cut short" if size < stored.bytes else "is too long"
             raise ThdpackError(f"{location} {fault}: {size} bytes, not {stored.bytes}. {_REMEDY}")
         data: mmap.mmap | bytes
-        if location.is_local and size:
+        if not size:  # as pipes and devices are, whose reads need not end
+            data = b""
+        elif location.is_local:
             descriptor = os.open(location.path, os.O_RDONLY)
             try:
                 data = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)

@@ -8,6 +8,7 @@ old dataset to the new. That needs no rename, and so is as safe in an object sto
 import contextlib
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import TypeVar
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.manifest import MANIFEST, VALIDATION, WORK, Manifest, parse_manifest
-from thdpack.packing.storage import Location
+from thdpack.packing.storage import Location, make_folder
 from thdpack.pipelines.build.card import dataset_card
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def examine(out: Location) -> Existing | None:
     if out.is_local and out.exists() and not os.path.isdir(out.path):
         raise ThdpackError(f"--out {out} is not a folder. Give a new or empty folder.")
     names = out.names()
-    if MANIFEST in names:
+    if MANIFEST in names and (not out.is_local or os.path.isfile((out / MANIFEST).path)):
         data = (out / MANIFEST).read()
         try:
             return Existing(build_key=parse_manifest(data, out / MANIFEST).build_key)
@@ -63,12 +64,39 @@ def examine(out: Location) -> Existing | None:
     return None
 
 
+def check_room(out: Location, *, validation: bool) -> None:
+    """Refuse a commit that would replace or remove the files of another dataset."""
+    if _is_link(out / "shards"):
+        raise ThdpackError(
+            f"{out / 'shards'} is a link, and a build would delete the shards that it leads to. "
+            "Remove the link, or choose another --out."
+        )
+    if validation and _is_foreign(out / VALIDATION):
+        raise ThdpackError(
+            f"{out / VALIDATION} is a link or a dataset of its own, and the validation split "
+            "would replace it. Move it, or choose another --out."
+        )
+
+
+def _is_link(location: Location) -> bool:
+    return location.is_local and os.path.islink(location.path)
+
+
+def _is_foreign(held_out: Location) -> bool:
+    """Only a dataset that had a build of its own has a build key."""
+    if _is_link(held_out) or _is_link(held_out / "shards") or WORK in held_out.names():
+        return True
+    with contextlib.suppress(ThdpackError):
+        return bool(parse_manifest(_read(held_out / MANIFEST) or b"", held_out).build_key)
+    return False
+
+
 @contextlib.contextmanager
 def created(out: Location) -> Iterator[None]:
     """Make a local folder, and take it away again if nothing stays in it."""
     is_new = out.is_local and not out.exists()
     if is_new:
-        os.makedirs(out.path, exist_ok=True)
+        make_folder(out.path)
     try:
         yield
     finally:
@@ -87,8 +115,10 @@ def commit(
     """The validation split's manifest is published just before the main one, which names it.
 
     All is written in the work folder first, so a full disk stops the commit before it begins.
+    The names there are new, since a build that has lost its lease may still be writing too.
     """
-    work, held_out = out / WORK, out / VALIDATION
+    work, held_out = out / WORK / f"commit-{uuid.uuid4().hex[:12]}", out / VALIDATION
+    check_room(out, validation=validation is not None)
     before, held_out_before = _read(out / MANIFEST), _read(held_out / MANIFEST)
     (work / CARD).write(dataset_card(main.manifest).encode())
     (work / MANIFEST).write(main.manifest.to_json())
@@ -113,7 +143,7 @@ def commit(
         raise
     confirm_lock()
     _sweep(out, main.manifest)
-    if validation or (held_out / "shards").names():
+    if validation or ((held_out / "shards").names() and not _is_foreign(held_out)):
         _sweep(held_out, validation.manifest if validation else None)
     (work / CARD).publish(out / CARD)
     if rejects:

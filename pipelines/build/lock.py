@@ -20,6 +20,7 @@ from thdpack.packing.storage import Location
 LEASE = ".thdpack-lease"
 RENEW_SECONDS = 10.0
 STALE_SECONDS = 60.0
+RELEASE_SECONDS = 10.0
 
 Confirm = Callable[[], None]
 
@@ -75,10 +76,7 @@ class _Lease:
             yield self._confirm
         finally:
             stop.set()
-            renewer.join()
-            with contextlib.suppress(OSError):
-                if self._is_ours():
-                    self._file.remove()
+            renewer.join(RELEASE_SECONDS)  # in a silent store, the lease is left to go stale
 
     def _content(self) -> bytes:
         return json.dumps([self._token, _machine(), os.getpid(), time.time()]).encode()
@@ -115,11 +113,15 @@ class _Lease:
                 raise _busy(self._folder)
 
     def _renew(self, stop: threading.Event) -> None:
+        """Until `stop`, and then release."""
         while not stop.wait(RENEW_SECONDS):
             with contextlib.suppress(OSError):
                 if not self._is_ours():
                     return
                 self._file.write(self._content())
+        with contextlib.suppress(OSError):
+            if self._is_ours():
+                self._file.remove()
 
     def _confirm(self) -> None:
         if not self._is_ours():

@@ -28,6 +28,7 @@ from thdpack.pipelines.progress import Progress
 from thdpack.pipelines.stages.task import STARTED, key_of
 
 _LAYOUTS = "layout"  # the scratch folder of the work that depends on every setting
+_STAGED_FOR = "staged-for"  # in the work folder: the layout whose shards wait there
 
 
 def run_build(request: Request, layout: Layout, out: Location, *, overwrite: bool) -> Dataset:
@@ -74,18 +75,23 @@ class _Build:
                 if keep and not resumed:
                     job.progress.say(f"{self._out} is up to date.")
                 else:
+                    validation = bool(self._request.settings.validation)
+                    destination.check_room(self._out, validation=validation)
                     self._make(job, reader.read(self._layout.pack_size), key)
-        except Exception:
+        except Exception as error:
+            store_failed = isinstance(error, OSError) and not self._scratch.is_local
             with contextlib.suppress(OSError):
-                if not resumed and not self._has_finished_tasks():
+                if not resumed and not store_failed and not self._has_finished_tasks():
                     self._clean_up()
+            if isinstance(error, FileNotFoundError) and self._names_work(str(error)):
+                raise self._lost(error) from error
             raise
         self._clean_up()
 
     def _make(self, job: Job, corpus: Corpus, key: str) -> None:
         settings, arranger = self._request.settings, Arranger(job, self._request, corpus)
         name = f"{_LAYOUTS}/{key_of(key, str(self._scratch), job.today, job.first_workers)}"
-        job.prune(_LAYOUTS, [name])
+        self._begin_layout(job, name)
         arrangement = arranger.arrange(f"{name}.main", self._layout)
         if not arrangement.totals.packs:
             raise ThdpackError(_nothing_kept(arrangement))
@@ -99,15 +105,26 @@ class _Build:
         if settings.validation and validation is None:
             job.progress.warn("No document fell into the validation split. Raise --validation.")
         main = replace(main, manifest=replace(main.manifest, validation=fingerprint, build_key=key))
-        rejects = self._work / "rejects" if corpus.rejects else None
+        rejects = self._work / f"{name}.rejects" if corpus.rejects else None
         if rejects:
             with rejects.writing() as file:
                 for lines in corpus.rejects:
                     file.writelines(lines)
         destination.commit(self._out, main, validation, rejects, self._confirm_lock)
 
+    def _begin_layout(self, job: Job, name: str) -> None:
+        """Markers are in the scratch folder and their shards in the work folder: both go as one."""
+        self._confirm_lock()
+        note = self._work / _STAGED_FOR
+        if not note.exists() or note.read() != name.encode():
+            note.remove()
+            job.prune(_LAYOUTS, [])
+            (self._work / _LAYOUTS).remove()
+            note.write(name.encode())
+
     def _has_finished_tasks(self) -> bool:
-        folders = (self._scratch / name for name in self._scratch.names() if name != STARTED)
+        names = set(self._scratch.names()) - {STARTED, _STAGED_FOR}
+        folders = (self._scratch / name for name in names)
         return any(name.endswith(".done") for folder in folders for name in folder.names())
 
     def _clean_up(self) -> None:
@@ -116,6 +133,15 @@ class _Build:
         (self._scratch / STARTED).remove()
         self._scratch.remove()
         self._work.remove()
+
+    def _names_work(self, message: str) -> bool:
+        return str(self._work) in message or str(self._scratch) in message
+
+    def _lost(self, error: OSError) -> ThdpackError:
+        return ThdpackError(
+            f"A file of this build's work is gone: {error}. Delete {self._work} and run the same "
+            "command again. On a cluster, every node must see the same --scratch and --out."
+        )
 
     def _occupied(self) -> ThdpackError:
         return ThdpackError(

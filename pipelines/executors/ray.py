@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from thdpack.packing.errors import ThdpackError, require
+from thdpack.packing.storage import redact
 from thdpack.pipelines.executors import ATTEMPTS, WORKER_ENVIRONMENT
 from thdpack.pipelines.stages.task import R, Task
 
@@ -43,11 +44,12 @@ class RayExecutor:
         try:
             return self._ray.get(done)
         except self._ray.exceptions.RayError as error:
-            if isinstance(cause := getattr(error, "cause", None), ThdpackError | OSError):
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, ThdpackError | OSError | MemoryError):
                 raise cause from None
             raise ThdpackError(
-                f"Ray could not finish a task: {error}\nCheck that every node has this release "
-                "of thdpack, then run the same command again; finished tasks are kept."
+                f"Ray could not finish a task: {redact(str(error))}\nCheck that every node has "
+                "this release of thdpack, then run the same command again; finished tasks are kept."
             ) from None
 
 

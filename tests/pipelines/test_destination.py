@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 
 import built
 import pytest
@@ -10,6 +11,7 @@ from built import all_files, build, ids_of, texts, write_rows, write_texts
 import thdpack
 from thdpack import ThdpackError
 from thdpack.packing.storage import Location
+from thdpack.pipelines.build import destination
 from thdpack.pipelines.build.lock import exclusive
 from thdpack.pipelines.stages.tokenizing import TokenizeTask
 
@@ -163,3 +165,54 @@ def test_scratch_elsewhere_is_cleared_and_nothing_else_in_it(tmp_path):
     build([{"text": "a"}], tmp_path / "out", scratch=tmp_path / "scratch")
     assert os.listdir(tmp_path / "scratch") == ["mine.jsonl"]
     assert built.documents(tmp_path / "out") == {(0, 0, 0): ids_of("a")}
+
+
+def test_a_dataset_that_was_built_into_the_validation_folder_is_left_alone(tmp_path):
+    source, out = write_texts(tmp_path / "a.jsonl", texts(50)), tmp_path / "out"
+    build(source, out)
+    build([{"text": "mine"}], out / "validation")
+    before = all_files(out / "validation")
+    build(source, out, seed=1, overwrite=True)
+    with pytest.raises(ThdpackError, match="a dataset of its own"):
+        build(source, out, validation=0.5, overwrite=True)
+    assert all_files(out / "validation") == before
+
+
+@pytest.mark.parametrize("name", ["shards", "validation"])
+def test_nothing_is_deleted_through_a_link(tmp_path, name):
+    source, out = write_texts(tmp_path / "a.jsonl", texts(50)), tmp_path / "out"
+    build(source, tmp_path / "other", validation=0.5)
+    build(source, out, validation=0.2)
+    before = all_files(tmp_path / "other")
+    shutil.rmtree(out / name)
+    (out / name).symlink_to(tmp_path / "other" / name)
+    with pytest.raises(ThdpackError, match="is a link"):
+        build(source, out, validation=0.3, overwrite=True)
+    if name == "validation":
+        build(source, out, overwrite=True)
+    assert all_files(tmp_path / "other") == before
+
+
+def stop_before_commit(monkeypatch, source, out, **options):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(destination, "commit", lambda *_: 1 / 0)
+        build(source, out, **options)
+
+
+def test_a_build_resumes_after_an_attempt_without_its_scratch_folder(tmp_path, monkeypatch):
+    source, out = write_texts(tmp_path / "a.jsonl", ["a"]), tmp_path / "out"
+    stop_before_commit(monkeypatch, source, out, scratch=tmp_path / "scratch")
+    stop_before_commit(monkeypatch, source, out)
+    build(source, out, scratch=tmp_path / "scratch")
+    assert built.documents(out) == {(0, 0, 0): ids_of("a")}
+
+
+def test_purged_work_is_reported_with_a_remedy_that_works(tmp_path, monkeypatch):
+    source, out = write_texts(tmp_path / "a.jsonl", ["a"]), tmp_path / "out"
+    stop_before_commit(monkeypatch, source, out, scratch=tmp_path / "scratch")
+    next(tmp_path.glob("scratch/*/layout/*.index")).unlink()
+    with pytest.raises(ThdpackError, match=r"Delete .*\.thdpack-work and run"):
+        build(source, out, scratch=tmp_path / "scratch")
+    shutil.rmtree(out / ".thdpack-work")
+    build(source, out, scratch=tmp_path / "scratch")
+    assert built.documents(out) == {(0, 0, 0): ids_of("a")}

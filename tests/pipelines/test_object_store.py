@@ -1,6 +1,9 @@
 """Builds to, from and through a real S3 server on loopback."""
 
 import json
+import os
+import tempfile
+from dataclasses import replace
 
 import built
 import pytest
@@ -9,7 +12,7 @@ from built import build, texts, write_texts
 import thdpack
 from thdpack import ThdpackError
 from thdpack.packing.storage import Location, redact
-from thdpack.pipelines.build import lock
+from thdpack.pipelines.build import destination, lock
 from thdpack.pipelines.stages.writing import WriteTask
 
 OPTIONS = dict(partition_documents=300, shard_tokens=8192, validation=0.1, on_error="skip")
@@ -85,6 +88,9 @@ def test_a_build_that_lost_its_lease_does_not_commit(s3, monkeypatch):
     ("text", "expected"),
     [
         ("see s3://key:se/cr+et@bucket/a now", "see s3://bucket/a now"),
+        ("s3://key:12/secret@bucket/a", "s3://bucket/a"),
+        ("https://user:se@cret@host/a@b", "https://host/a@b"),
+        ("https://me@example.org:secret@host/a", "https://host/a"),
         ("https://token@host/a.jsonl?X-Amz-Signature=abc&b=c", "https://host/a.jsonl"),
         ("hf://datasets/owner/name@main/a?.jsonl", "hf://datasets/owner/name@main/a?.jsonl"),
         ("http://127.0.0.1:80/a@b", "http://127.0.0.1:80/a@b"),
@@ -92,3 +98,44 @@ def test_a_build_that_lost_its_lease_does_not_commit(s3, monkeypatch):
 )
 def test_redaction(text, expected):
     assert redact(text) == expected
+
+
+def test_odd_urls_keep_their_secrets():
+    assert (Location("s3://key:se?cret@bucket/a") / "b").url == "s3://key:se?cret@bucket/a/b"
+    with pytest.raises(ThdpackError, match=r"^simplecache::s3://bucket/a is a chained URL"):
+        Location("simplecache::s3://key:secret@bucket/a")
+
+
+def test_an_upload_has_no_local_name_for_a_kill_to_leave(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with Location(f"{s3}/a").writing() as file:
+        file.write(b"whole")
+        assert os.listdir(tmp_path) == []
+    assert Location(f"{s3}/a").read() == b"whole"
+
+
+def test_removing_a_folder_takes_no_name_for_a_pattern(s3):
+    for name in ("a[12]/x", "a[12]/y", "a1/x", "b/x", "b/y", "b/[z]", "bb/x"):
+        Location(f"{s3}/{name}").write(b"")
+    Location(f"{s3}/a[12]").remove()
+    Location(f"{s3}/b").remove()
+    assert set(remote_files(s3)) == {"a1/x", "bb/x"}
+
+
+def test_a_build_that_lost_its_lease_cannot_change_what_another_commits(tmp_path, monkeypatch):
+    build([{"text": "winner"}], tmp_path / "expected")
+    loser = replace(build([{"text": "loser"}], tmp_path / "other").manifest, build_key="loser")
+    out, missing = tmp_path / "out", destination._missing
+
+    def lost():
+        raise ThdpackError("Another build")
+
+    def meanwhile(*arguments):
+        with pytest.raises(ThdpackError, match="Another build"):
+            staged = destination.Staged(manifest=loser, files=[])
+            destination.commit(Location(out), staged, None, None, lost)
+        return missing(*arguments)
+
+    monkeypatch.setattr(destination, "_missing", meanwhile)
+    build([{"text": "winner"}], out)
+    assert built.all_files(out) == built.all_files(tmp_path / "expected")
