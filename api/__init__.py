@@ -5,7 +5,7 @@ training loop. These names and `thdpack.train.adapters` are the public API; all 
 Each is imported on first use, so that only `load`, `Loader`, `Step` and `Batch` need torch.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -62,3 +62,10 @@ def __getattr__(name: str) -> Any:
         require("torch", "pip install 'thdpack[train]'")
     module = importlib.import_module(f"thdpack.{_HOMES[name]}")
     return getattr(module, "Loader" if name == "load" else name)
+
+
+def __dir__() -> list[str]:
+    """For completion and `help`, which fetch each name: so only those that can be fetched."""
+    has_torch = importlib.util.find_spec("torch") is not None
+    usable = (name for name, home in _HOMES.items() if has_torch or not home.startswith("train."))
+    return [*usable, *(name for name in globals() if name.startswith("__"))]

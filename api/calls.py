@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from thdpack.pipelines.build.survey import LayoutCost
 
 StrPath = str | os.PathLike[str]
-Backend = Literal["te", "magi", "torch"]
 Sources = StrPath | Dataset | Iterable[Any]
 
 
@@ -51,7 +50,7 @@ def build(
     *,
     out: StrPath,
     pack_size: int,
-    backend: Backend,
+    backend: str,
     cp_size: int = 1,
     align: int = 1,
     max_documents: int | None = None,
@@ -81,7 +80,7 @@ def plan(
     *,
     lengths: StrPath | Iterable[int] | None = None,
     pack_sizes: Sequence[int],
-    backends: Sequence[Backend] = ("te", "magi"),
+    backends: Sequence[str] = ("te", "magi"),
     cp_sizes: Sequence[int] = (1,),
     align: int = 1,
     max_documents: int | None = None,

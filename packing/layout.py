@@ -8,15 +8,38 @@ from numpy.typing import NDArray
 
 from thdpack.packing.errors import ThdpackError
 
-BACKENDS = ("te", "magi", "torch")
 MAX_PACK_SIZE = 1 << 24
 # TE's THD kernels keep a pack's boundaries in 48 KiB of shared memory.
 TE_DOCUMENT_LIMIT = 12_287
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Needs:
+    """What a back end asks of a pack."""
+
+    pieces: int | None = None  # equal pieces of every slot that each CP rank takes
+    document_limit: int | None = None
+
+
+# The one list of back ends. Each name is a module in thdpack.train.backends.
+_NEEDS = {
+    "te": _Needs(pieces=2, document_limit=TE_DOCUMENT_LIMIT),
+    "magi": _Needs(),
+    "torch": _Needs(),
+}
+BACKENDS = tuple(_NEEDS)
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ThdpackError(f"--backend is {backend!r}; use one of {', '.join(BACKENDS)}.")
+
+
 def needed_alignment(backend: str, cp_size: int) -> int:
-    """Under TE each rank takes two equal pieces of every slot. The others split as they like."""
-    return 2 * cp_size if backend == "te" and cp_size > 1 else 1
+    """What every slot must be a multiple of, for this back end to split it over the CP ranks."""
+    check_backend(backend)
+    pieces = _NEEDS[backend].pieces
+    return pieces * cp_size if pieces and cp_size > 1 else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +51,7 @@ class Layout:
     max_documents: int | None = None
 
     def __post_init__(self) -> None:
-        if self.backend not in BACKENDS:
-            raise ThdpackError(f"--backend is {self.backend!r}; use one of {', '.join(BACKENDS)}.")
+        check_backend(self.backend)
         for name in ("pack_size", "cp_size", "align", "max_documents"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
@@ -54,7 +76,7 @@ class Layout:
     @property
     def document_limit(self) -> int | None:
         """The most documents that a pack may hold, if there is a limit."""
-        own = TE_DOCUMENT_LIMIT if self.backend == "te" else None
+        own = _NEEDS[self.backend].document_limit
         return min(filter(None, (own, self.max_documents)), default=None)
 
     def slots(self, lengths: NDArray[Any]) -> NDArray[Any]:

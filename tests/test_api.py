@@ -1,6 +1,7 @@
 """The public API and the flags. What is pinned here may grow, and must never shrink."""
 
 import dataclasses
+import importlib.util
 import inspect
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import thdpack
 from thdpack.calls import Options
 from thdpack.cli import main
+from thdpack.packing.layout import BACKENDS
 from thdpack.pipelines import documents, executors
 from thdpack.pipelines.build import settings
 from thdpack.pipelines.stages import overlong
@@ -69,6 +71,7 @@ def command(name):
 
 def test_the_names():
     assert sorted(thdpack.__all__) == sorted([*PARAMETERS, *MEMBERS])
+    assert set(thdpack.__all__) <= set(dir(thdpack))
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
@@ -134,6 +137,30 @@ print({"torch", "transformers", "datasets"} & set(sys.modules))
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert output.splitlines()[-1] == "set()" and f"version {thdpack.__version__}" in output
+
+
+def test_without_torch_its_users_give_the_install_command():
+    script = """
+import importlib, pydoc, sys
+sys.modules["torch"] = None
+import thdpack
+assert "Tokenize and pack" in pydoc.render_doc(thdpack)
+adapter = "thdpack.train.adapters.pytorch"
+for use in (lambda: thdpack.load, lambda: importlib.import_module(adapter)):
+    try:
+        use()
+    except thdpack.ThdpackError as error:
+        print(error)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.count("pip install 'thdpack[train]'") == 2
+
+
+def test_a_module_for_each_back_end():
+    assert all(importlib.util.find_spec(f"thdpack.train.backends.{name}") for name in BACKENDS)
+    for name in ("build", "plan", "train", "doctor"):
+        (flag,) = (flag for flag in command(name).params if "--backend" in flag.opts)
+        assert tuple(flag.type.choices) == BACKENDS
 
 
 def test_shell_completion(cli, monkeypatch):

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {
@@ -52,6 +53,9 @@ def test_a_wheel_from_a_git_url_is_whole_and_works(repository, tmp_path):
         line for line in metadata.splitlines() if "Requires-Dist" in line and "extra" not in line
     ]
     assert base and not any("torch" in line for line in base)
+    # Here transformers holds tokenizers back, so no other test would meet 1.0's new API.
+    (tokenizers,) = (Requirement(line.partition(": ")[2]) for line in base if "tokenizers" in line)
+    assert "1.0.0" not in tokenizers.specifier
 
     site = tmp_path / "site"
     subprocess.run(
