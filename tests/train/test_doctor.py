@@ -103,12 +103,21 @@ def test_the_self_test_runs_on_real_ranks(cli):
     assert result.exit_code == 0
     assert "Self-test of torch at CP size 2" in result.stdout
     assert result.stdout.count("\n  ok ") == 3
+    assert result.stdout.endswith("not tested: te, magi\n")
 
 
 def test_a_named_back_end_that_cannot_run_fails(cli):
     result = cli("doctor", "--backend", "te")
     assert result.exit_code == 1
     assert "FAILED  The te back end needs an NVIDIA GPU" in result.stdout
+
+
+def test_a_crash_fails_one_test_and_the_next_still_runs(cli):
+    with mock.patch("thdpack.train.backends.te.create", side_effect=RuntimeError("cuDNN Error")):
+        result = cli("doctor", "--backend", "te", "--backend", "torch")
+    assert result.exit_code == 1
+    assert "RuntimeError: cuDNN Error" in result.stdout
+    assert result.stdout.count("\n  ok ") == 3
 
 
 def test_an_option_needs_its_back_end(cli):

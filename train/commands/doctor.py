@@ -83,6 +83,8 @@ def command(
         for test, found in run_self_tests(tests, timeout=timeout):
             _say(f"\nSelf-test of {test.backend} at CP size {test.cp_size}: largest errors")
             passed &= _report(found)
+        if not named and (left_out := [name for name in BACKENDS if name not in names]):
+            _say(f"\nCannot run here, and so not tested: {', '.join(left_out)}")
     if not passed:
         raise click.exceptions.Exit(1)
 

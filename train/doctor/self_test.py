@@ -14,7 +14,7 @@ from thdpack.train.backends.protocol import BackendSetup
 from thdpack.train.batch import Batch
 from thdpack.train.doctor.comparison import Comparison, batch_of, compare
 from thdpack.train.doctor.trial_ranks import launch_trial
-from thdpack.train.launch import given_world_size
+from thdpack.train.launch import describe_failure, given_world_size
 from thdpack.train.ranks import Ranks, join_ranks
 
 
@@ -39,10 +39,10 @@ def run_self_tests(
         for test in tests:
             try:
                 yield test, launch_trial(_on_rank, test, test.cp_size, timeout=timeout)
-            except ThdpackError as error:
+            except Exception as error:  # a single rank runs here, and a library raises anything
                 if started:
                     raise
-                yield test, error
+                yield test, ThdpackError(describe_failure(error, 0))
 
 
 def trial_packs(alignment: int) -> dict[str, Batch]:
