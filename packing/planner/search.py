@@ -14,7 +14,7 @@ from thdpack.packing.planner.programme import by_programme
 from thdpack.packing.planner.spread import deal_all, is_more_even, spread
 
 _FILL_WORK = 500_000
-_TOP_UP_WORK = 150_000
+_TOP_UP_WORK = 1_000_000  # enough for a full partition of a build in 32K packs
 _MOST_DEALS = 10
 _DEAL_WORK = 12_000_000  # documents dealt
 _FEWEST_TO_SPREAD = 4  # documents a pack; with fewer, the fit alone decides who goes where
