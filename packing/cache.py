@@ -23,7 +23,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from thdpack.packing.dataset import Dataset
-from thdpack.packing.errors import ThdpackError
+from thdpack.packing.errors import ThdpackError, check_number
 from thdpack.packing.shard import Shard
 from thdpack.packing.storage import Location
 from thdpack.packing.stored import StoredFile, read_checked
@@ -73,8 +73,7 @@ class Cache:
     """A folder that never holds more than `limit` bytes of copies."""
 
     def __init__(self, folder: str | os.PathLike[str] | None, limit: int) -> None:
-        if type(limit) is not int or limit < 1:
-            raise ThdpackError(f"cache_bytes is {limit!r}; give a whole number of 1 or more.")
+        check_number("cache_bytes", limit, 1)
         self.limit = limit
         self.folder = Path(folder).expanduser().absolute() if folder else _private_folder()
         self._cancelled = threading.Event()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from thdpack.packing.block import INDEX
 from thdpack.packing.errors import ThdpackError
-from thdpack.packing.layout import TE_DOCUMENT_LIMIT, Layout, needed_alignment
+from thdpack.packing.layout import Layout, needed_alignment
 from thdpack.packing.manifest import VALIDATION, read_manifest
 from thdpack.packing.pack import Pack
 from thdpack.packing.shard import Shard
@@ -92,12 +92,13 @@ class Dataset:
             )
 
     def _obstacle(self, backend: str, cp_size: int) -> str | None:
-        needed = self._layout_for(backend, cp_size).alignment
+        wanted = self._layout_for(backend, cp_size)
+        needed, limit = wanted.alignment, wanted.document_limit
         if self.layout.alignment % needed:
             return f"that needs an alignment of {needed}, and the data has {self.layout.alignment}"
         most = self.manifest.totals.most_documents
-        if backend == "te" and most > TE_DOCUMENT_LIMIT:
-            return f"a pack holds {most} documents, and TE takes at most {TE_DOCUMENT_LIMIT}"
+        if limit and most > limit:
+            return f"a pack holds {most} documents, and {backend} takes at most {limit}"
         return None
 
     def _layout_for(self, backend: str, cp_size: int) -> Layout:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from thdpack.packing.errors import ThdpackError
+from thdpack.packing.errors import ThdpackError, check_number
 
 MAX_PACK_SIZE = 1 << 24
 # TE's THD kernels keep a pack's boundaries in 48 KiB of shared memory.
@@ -52,13 +52,11 @@ class Layout:
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
-        for name in ("pack_size", "cp_size", "align", "max_documents"):
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
-                flag = name.replace("_", "-")
-                raise ThdpackError(f"--{flag} is {value!r}; give a whole number of 1 or more.")
-        if not 2 <= self.pack_size <= MAX_PACK_SIZE:
-            raise ThdpackError(f"--pack-size is {self.pack_size}; give 2 to {MAX_PACK_SIZE}.")
+        check_number("--pack-size", self.pack_size, 2, MAX_PACK_SIZE)
+        check_number("--cp-size", self.cp_size, 1)
+        check_number("--align", self.align, 1)
+        if self.max_documents is not None:
+            check_number("--max-documents", self.max_documents, 1)
         if extra := self.pack_size % self.alignment:
             below = self.pack_size - extra
             near = " or ".join(str(size) for size in (below, below + self.alignment) if size)

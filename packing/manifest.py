@@ -1,6 +1,8 @@
 """`manifest.json`: what a dataset holds and how it was made. No manifest, no dataset."""
 
 import json
+import os
+import stat
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -143,7 +145,10 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
 
 def read_manifest(folder: Location) -> Manifest:
     try:
-        return parse_manifest((folder / MANIFEST).read(), folder / MANIFEST)
+        location = folder / MANIFEST
+        if location.is_local and not stat.S_ISREG(os.stat(location.path).st_mode):
+            raise ThdpackError(f"{location} is not a regular file. Copy the dataset again.")
+        return parse_manifest(location.read(), location)
     except NotADirectoryError:
         fault = "is a file. Give the folder that `thdpack build --out` wrote."
     except FileNotFoundError:

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 
 from thdpack.packing.cache import DEFAULT_CACHE_BYTES, CachedDataset
-from thdpack.packing.errors import ThdpackError
-from thdpack.train.schedule import Order, check_number
+from thdpack.packing.errors import ThdpackError, check_number
+from thdpack.train.schedule import Order
 from thdpack.train.steps import Step, StepReader
 
 __all__ = ["Loader", "Step"]

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.packing.balance import group_steps, pack_cost
-from thdpack.packing.errors import ThdpackError
+from thdpack.packing.errors import check_number
 
 GROUP_SHARDS = 4
 MAX_BALANCE_WINDOW = 1024
@@ -23,12 +23,6 @@ MAX_BALANCE_WINDOW = 1024
 _SHARDS, _PACKS, _STEPS = range(3)  # the random streams
 
 Numbers = NDArray[np.int64]
-
-
-def check_number(name: str, value: object, least: int, most: int | None = None) -> None:
-    if type(value) is not int or value < least or (most is not None and value > most):
-        wanted = f"of {least} or more" if most is None else f"from {least} to {most}"
-        raise ThdpackError(f"{name} is {value!r}; give a whole number {wanted}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from thdpack.packing.balance import deal, pack_cost
 from thdpack.packing.cache import CachedDataset
-from thdpack.packing.errors import ThdpackError
+from thdpack.packing.errors import ThdpackError, check_number
 from thdpack.packing.shard import Shard
 from thdpack.train.batch import Batch
-from thdpack.train.schedule import GROUP_SHARDS, Numbers, Order, Schedule, check_number
+from thdpack.train.schedule import GROUP_SHARDS, Numbers, Order, Schedule
 
 STATE_VERSION = 1
 JOINED_ROWS = 1 << 15  # short packs become batches together, up to what fits the CPU's cache

@@ -1,6 +1,7 @@
 """From ingredients to inputs: find each one's files and recognize its rows."""
 
 import contextlib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +25,7 @@ from thdpack.pipelines.stages.task import key_of, remembered
 
 _ARGUMENTS_KEPT_APART = 64  # more than this are taken for a glob that the shell expanded
 _STREAM_CHUNK_BYTES = 1 << 22
+_HELD_OUT_NAMES = {"test", "validation", "valid", "val", "dev", "eval"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +117,11 @@ class InputFinder:
             )
         files = find_files(ingredient.path, exclude=self._out)
         self._seen.append((ingredient.path, files))
+        if held_out := _held_out_beside_training(files):
+            self._job.progress.warn(
+                f"{ingredient.name} has training files and also {held_out.location}, which is "
+                "packed with them. To leave it out, give a pattern such as 'FOLDER/**/train*'."
+            )
         return files
 
     def _spool(self, ingredient: Ingredient, owner: int) -> list[InputFile]:
@@ -154,6 +161,17 @@ class InputFinder:
             )
             for row_format, own in kinds
         ]
+
+
+def _held_out_beside_training(files: list[InputFile]) -> InputFile | None:
+    """By their names, below the folder that they share."""
+    names = [str(file.location).lower() for file in files]
+    shared = len(os.path.commonpath(names))
+    words = [set(re.findall("[a-z]+", name[shared:])) for name in names]
+    if not any("train" in own for own in words):
+        return None
+    held_out = (file for file, own in zip(files, words, strict=True) if own & _HELD_OUT_NAMES)
+    return next(held_out, None)
 
 
 def _is_packed(ingredient: Ingredient) -> bool:

@@ -1,22 +1,25 @@
 """Cut work into amounts that one task can hold, and scatter a corpus that is larger than one.
 
 A partition and a scatter task have the same bounds, so there are about as many of each, and a
-partition is one read from each scatter task's file.
+partition is a section of each scatter task's file. That is P * P sections for P partitions. Past a
+million, a first round goes to about sqrt(P) groups of partitions and a second within each group,
+which costs one more copy of the tokens and leaves 2 * P * sqrt(P) sections.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from thdpack.packing.ledger import Count, Ledger
 from thdpack.pipelines.build.job import Job
 from thdpack.pipelines.stages.pool import Pool
-from thdpack.pipelines.stages.scattering import ScatterTask
+from thdpack.pipelines.stages.scattering import Route, ScatterTask
 from thdpack.pipelines.stages.selection import Selection
 from thdpack.pipelines.stages.spill import Spill
 
 PARTITION_TOKENS = 1 << 30
+_MOST_SECTIONS = 1 << 20  # in one round
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,19 +60,40 @@ class Capacity:
 def scatter(
     job: Job, name: str, pools: Sequence[Pool], partitions: int, selection: Selection | None
 ) -> tuple[list[Pool], list[list[Ledger]]]:
-    """The partitions, and each task's ledgers."""
+    """The partitions, and the ledgers of each task that selected."""
+    route = Route.direct(partitions, selection.seed if selection else None)
+    if len(pools) * partitions <= _MOST_SECTIONS:
+        spills, ledgers = _round(job, f"{name}.scatter", pools, route, selection)
+        sections = [Pool(scratch=job.scratch, spills=spills, section=n) for n in range(partitions)]
+        return sections, ledgers
+
+    stride = math.isqrt(partitions)
+    groups = -(-partitions // stride)
+    coarse = replace(route, sections=groups, stride=stride)
+    spills, ledgers = _round(job, f"{name}.coarse", pools, coarse, selection)
+    runs = [spills[at : at + groups] for at in range(0, len(spills), groups)]
+    parts = [
+        Pool(scratch=job.scratch, spills=run, section=g) for g in range(groups) for run in runs
+    ]
+    spills, _ = _round(job, f"{name}.fine", parts, replace(route, sections=stride), None)
+    by_group = [spills[at : at + len(runs)] for at in range(0, len(spills), len(runs))]
+    places = (divmod(number, stride) for number in range(partitions))
+    return [Pool(scratch=job.scratch, spills=by_group[g], section=n) for g, n in places], ledgers
+
+
+def _round(
+    job: Job, name: str, pools: Sequence[Pool], route: Route, selection: Selection | None
+) -> tuple[list[Spill], list[list[Ledger]]]:
     tasks = [
         ScatterTask(
             scratch=job.scratch,
-            name=f"{name}.scatter-{number}",
-            weight=pool.words,
+            name=f"{name}-{number}",
+            weight=pool.words // (1 if pool.section is None else len(pool.spills)),
             pool=pool,
-            partitions=partitions,
+            route=route,
             selection=selection,
         )
         for number, pool in enumerate(pools)
     ]
     results = job.run("Shuffling", tasks)
-    spills = [result.spill for result in results]
-    sections = [Pool(scratch=job.scratch, spills=spills, section=n) for n in range(partitions)]
-    return sections, [result.ledgers for result in results]
+    return [result.spill for result in results], [result.ledgers for result in results]

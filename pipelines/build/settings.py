@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from thdpack.packing.errors import ThdpackError
+from thdpack.packing.errors import ThdpackError, check_number
 from thdpack.packing.shard import SHARD_ROWS
 from thdpack.pipelines.executors import EXECUTORS
 from thdpack.pipelines.sources.hub import is_hub_name
@@ -109,5 +109,5 @@ def _check_choice(flag: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def _check_range(flag: str, value: int | None, low: int, high: int) -> None:
-    if value is not None and (type(value) is not int or not low <= value <= high):
-        raise ThdpackError(f"{flag} is {value!r}; give a whole number from {low} to {high}.")
+    if value is not None:
+        check_number(flag, value, low, high)

@@ -28,8 +28,8 @@ from thdpack.pipelines.build.reading import Reader
 from thdpack.pipelines.build.request import Request, make_request
 from thdpack.pipelines.build.settings import Settings
 from thdpack.pipelines.progress import Progress
-from thdpack.pipelines.stages.hashing import derive_seed, hash_entries
 from thdpack.pipelines.stages.overlong import split_lengths, too_long
+from thdpack.pipelines.stages.scattering import Route
 from thdpack.pipelines.stages.spill import KEY, TABLE
 
 _CHUNK = 1 << 16  # documents hashed at a time
@@ -158,13 +158,14 @@ def _partitions(
     """The pieces of each partition that a build makes of one source with these lengths."""
     capacity = Capacity(documents=settings.partition_documents, pack_size=pack_size)
     size = Count(int(np.count_nonzero(lengths)), int(lengths.sum()))
-    count, seed = capacity.partitions([size], [1.0]), derive_seed(settings.seed, "partition")
+    count = capacity.partitions([size], [1.0])
+    route = Route.direct(count, settings.seed)
     shares: list[list[NDArray[np.int64]]] = [[] for _ in range(count)]
     for start in range(0, len(kept), _CHUNK):
         rows, numbers, pieces = split_lengths(kept[start : start + _CHUNK], pack_size)
         keys = np.zeros(len(pieces), [(name, TABLE[name]) for name in KEY])
         keys["row"], keys["piece"] = start + rows, numbers
-        partition = hash_entries(keys, KEY, seed, count)
+        partition = route.section_of(keys)
         order = np.argsort(partition.astype(np.min_scalar_type(count)), kind="stable")
         ends = np.cumsum(np.bincount(partition, minlength=count))
         for share, part in zip(shares, np.split(pieces[order], ends[:-1]), strict=True):

@@ -1,3 +1,5 @@
+"""`thdpack build`."""
+
 import time
 from typing import Any
 

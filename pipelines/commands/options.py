@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 
 import click
 
+from thdpack.packing.layout import BACKENDS
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-BACKEND = click.Choice(["te", "magi", "torch"])
+BACKEND = click.Choice(BACKENDS)
 
 
 def _count(_context: click.Context, _parameter: click.Parameter, value: str | None) -> int | None:

@@ -26,7 +26,7 @@ def decoder_for(dataset: Dataset) -> Decode | None:
     except Exception as error:  # tokenizers raises no narrower kind
         raise ThdpackError(
             f"The tokenizer stored in {dataset.location} cannot be loaded: {error}. "
-            "Upgrade tokenizers, or pass --ids."
+            "Pass --ids, or run: pip install --upgrade 'tokenizers<1'"
         ) from None
 
     def decode(ids: list[int]) -> str:

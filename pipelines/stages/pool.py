@@ -65,11 +65,11 @@ class Pool:
         stop = np.zeros(len(self.spills), dtype=np.int64)
         np.minimum.at(first, table["spill"], table["offset"])
         np.maximum.at(stop, table["spill"], table["offset"] + table["length"])
-        with tempfile.NamedTemporaryFile(prefix="thdpack-") as copy:
+        with tempfile.TemporaryFile() as copy:  # nameless, so that no kill leaves it behind
             places = []
             for spill, low, high in zip(self.spills, first.tolist(), stop.tolist(), strict=True):
                 low, high = low * spill.width, high * spill.width
-                places.append((copy.name, copy.tell() - low))
+                places.append((f"/dev/fd/{copy.fileno()}", copy.tell() - low))
                 for at in range(low, high, _DOWNLOAD_BYTES):
                     copy.write(
                         (self.scratch / spill.name).read(at, min(at + _DOWNLOAD_BYTES, high))

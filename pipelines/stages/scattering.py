@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thdpack.packing.ledger import Ledger
 from thdpack.pipelines.stages.hashing import derive_seed, hash_entries
 from thdpack.pipelines.stages.pool import Pool, chunks
-from thdpack.pipelines.stages.selection import Selection
-from thdpack.pipelines.stages.spill import KEY, Spill, spilling
+from thdpack.pipelines.stages.selection import Chosen, Selection
+from thdpack.pipelines.stages.spill import KEY, Spill, Table, spilling
 from thdpack.pipelines.stages.task import Task
 
 
@@ -19,25 +20,44 @@ class Scattered:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Route:
+    """An entry's partition is a hash of its `columns`. A section is `stride` partitions."""
+
+    columns: tuple[str, ...]
+    seed: int
+    partitions: int
+    sections: int
+    stride: int = 1
+
+    @classmethod
+    def direct(cls, partitions: int, seed: int | None) -> "Route":
+        """Pieces go their own ways by a seed. With none, each document's stay together."""
+        columns = KEY[:-1] if seed is None else KEY
+        mixed = derive_seed(seed or 0, "partition")
+        return cls(columns=columns, seed=mixed, partitions=partitions, sections=partitions)
+
+    def section_of(self, table: Table) -> NDArray[np.int64]:
+        partition = hash_entries(table, self.columns, self.seed, self.partitions)
+        return partition // self.stride % self.sections
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScatterTask(Task[Scattered]):
-    """Scatters the pieces of a `selection`; without one, keeps each document's pieces together."""
+    """Scatters the pieces of a `selection`, or with none the pool's entries as they are."""
 
     result_type = Scattered
 
     pool: Pool
-    partitions: int
+    route: Route
     selection: Selection | None
 
     def run(self) -> Scattered:
-        if self.selection is None:
-            table, ledgers = self.pool.table(), []
-            partition = hash_entries(table, KEY[:-1], derive_seed(0, "join"), self.partitions)
-        else:
-            chosen = self.selection.pieces(self.pool)
-            table, ledgers = chosen.table, chosen.ledgers
-            seed = derive_seed(self.selection.seed, "partition")
-            partition = hash_entries(table, KEY, seed, self.partitions)
-        order = np.argsort(partition, kind="stable")
+        chosen = (
+            self.selection.pieces(self.pool) if self.selection else Chosen(self.pool.table(), [])
+        )
+        table = chosen.table
+        section = self.route.section_of(table)
+        order = np.argsort(section, kind="stable")
         with (
             self.pool.reader(table) as reader,
             spilling(self.scratch, f"{self.name}.spill", self.pool.width) as writer,
@@ -45,5 +65,5 @@ class ScatterTask(Task[Scattered]):
             for first, stop in chunks(table["length"][order]):
                 entries = table[order[first:stop]]
                 writer.add(reader.end_to_end(entries), entries)
-            writer.cut_into_sections(np.bincount(partition, minlength=self.partitions))
-        return Scattered(spill=writer.spill, ledgers=ledgers)
+            writer.cut_into_sections(np.bincount(section, minlength=self.route.sections))
+        return Scattered(spill=writer.spill, ledgers=chosen.ledgers)

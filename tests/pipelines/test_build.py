@@ -150,6 +150,13 @@ def test_a_folder_of_several_kinds_becomes_several_sources(tmp_path):
     assert build(tmp_path / "in", tmp_path / "in/out").manifest == dataset.manifest
 
 
+def test_a_test_split_beside_the_training_files_gets_a_warning(tmp_path, capsys):
+    for number, name in enumerate(("train-0.jsonl", "latest.jsonl", "data/test-0.jsonl")):
+        write_texts(tmp_path / "test-data" / name, ["text"])
+        build(tmp_path / "test-data", tmp_path / str(number))
+        assert ("test-0.jsonl, which is packed" in capsys.readouterr().err) == (number == 2)
+
+
 def test_the_document_limit(tmp_path):
     build(iter(["ab"] * 40), tmp_path / "out", max_documents=7)
     assert sorted(len(pack["row"]) for pack in built.packs(tmp_path / "out"))[-1] <= 7

@@ -4,12 +4,13 @@ import math
 
 import built
 import numpy as np
+import pytest
 from built import build, texts
 
 from thdpack.packing.layout import Layout
 from thdpack.packing.ledger import Count
 from thdpack.packing.storage import Location
-from thdpack.pipelines.build import row_reading
+from thdpack.pipelines.build import partitioning, row_reading
 from thdpack.pipelines.stages import pool, tokenizing
 from thdpack.pipelines.stages.planning import PlanTask
 from thdpack.pipelines.stages.selection import Selection, SourceRule
@@ -32,6 +33,18 @@ def test_partitions_cost_at_most_a_pack_each_and_mix_sorted_input(tmp_path, monk
     monkeypatch.setattr(pool, "_CHUNK_WORDS", 5000)
     build(source, tmp_path / "recut", pack_size=1024, partition_documents=1000)
     assert built.shard_bytes(tmp_path / "recut") == built.shard_bytes(tmp_path / "cut")
+
+
+@pytest.mark.parametrize("partition_documents", [45, 70])
+def test_a_shuffle_in_two_rounds_gives_the_same_bytes(tmp_path, monkeypatch, partition_documents):
+    options = dict(partition_documents=partition_documents, pack_size=256)
+    once = build(iter(texts(400)), tmp_path / "once", **options)
+    assert once.manifest.planning.partitions in (8, 12)
+    monkeypatch.setattr(partitioning, "_MOST_SECTIONS", 4)
+    build(iter(texts(400)), tmp_path / "twice", **options)
+    build(once, tmp_path / "repacked", **options)
+    for name in ("twice", "repacked"):
+        assert built.shard_bytes(tmp_path / name) == built.shard_bytes(tmp_path / "once")
 
 
 def test_counts_and_offsets_past_32_bits(tmp_path):

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from thdpack.packing.cp_partition import te_rows
-from thdpack.packing.errors import require
+from thdpack.packing.errors import check_number, require
 from thdpack.packing.pack import IGNORE_INDEX
 from thdpack.train.batch import Batch
-from thdpack.train.schedule import check_number
 
 __all__ = ["megatron_batch"]
 

@@ -7,7 +7,8 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from thdpack.packing.cache import DEFAULT_CACHE_BYTES, CachedDataset
-from thdpack.train.schedule import Order, check_number
+from thdpack.packing.errors import check_number
+from thdpack.train.schedule import Order
 from thdpack.train.steps import Step, StepReader
 
 __all__ = ["StepDataset"]

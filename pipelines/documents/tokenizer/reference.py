@@ -31,7 +31,7 @@ class Reference:
         except Exception as error:  # the library raises nothing narrower
             raise ThdpackError(
                 f"The `tokenizers` library cannot read this tokenizer ({error}). "
-                "Download it again, or run: pip install --upgrade tokenizers"
+                "Download it again, or run: pip install --upgrade 'tokenizers<1'"
             ) from error
         self.added = self.tokenizer.get_added_tokens_decoder()
         self._greedy = [
