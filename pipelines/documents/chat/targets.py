@@ -147,6 +147,8 @@ class TargetFinder:
         previous = stretches[place - 1].owner["role"] if place else "user"
         usual, after_tool = self._frame.headers, self._frame.headers_after_tool
         headers = (*usual, *after_tool) if previous == "tool" else usual
+        if not place:
+            headers += tuple(self._frame.opening + header for header in usual)
         matching = [len(header) for header in headers if text.startswith(header, start, stop)]
         if matching:
             return max(matching)

@@ -24,12 +24,14 @@ _REASONING_TAG = re.compile(r"</?think>")
 class TurnFrame:
     """`headers` and `headers_after_tool` go from longest to shortest.
 
+    `opening` is what precedes the header when the assistant speaks first, such as BOS.
     `trailers` are other turns' headers, which some templates write along with an assistant's turn.
     `closed` says whether a turn has an ending of its own.
     """
 
     headers: tuple[str, ...]
     headers_after_tool: tuple[str, ...]
+    opening: str
     trailers: tuple[str, ...]
     closed: bool
 
@@ -53,6 +55,7 @@ class TurnFrame:
         return cls(
             headers=headers,
             headers_after_tool=_headers(render, ("user", "call", "tool")) or headers,
+            opening=_opening(render, headers[-1]),
             trailers=tuple(trailer for trailer in trailers if trailer.strip()),
             closed=bool(ending.strip()),
         )
@@ -90,6 +93,12 @@ def _headers(render: RenderProbe, context: tuple[str, ...]) -> tuple[str, ...] |
         short = "".join(lead) if "".join(lead).strip() else ""
         return (short,)
     return prompt, _REASONING_TAG.split(short)[0]
+
+
+def _opening(render: RenderProbe, header: str) -> str:
+    rendering = render(("assistant", "user", "assistant"), False)
+    around = _around(rendering, 0) if rendering and header else None
+    return around[0].rpartition(header)[0] if around else ""
 
 
 def _around(rendering: Rendering, number: int) -> tuple[str, str] | None:

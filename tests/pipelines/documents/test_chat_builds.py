@@ -44,3 +44,12 @@ def test_a_lone_surrogate_in_a_message_names_its_line(cli, tmp_path):
     result = build(cli, tmp_path, rows, "--tokenizer", "bytes", "--pack-size", 16)
     assert result.exit_code == 1
     assert all(words in result.output for words in ("rows.jsonl", "line 2", "surrogate"))
+
+
+def test_the_assistant_may_speak_first_after_a_default_system_message(cli, tmp_path):
+    messages = turns("", "Welcome", "Hi", "Hello")[1:]
+    flags = ("--tokenizer", SMOLLM2, "--pack-size", 128)
+    assert build(cli, tmp_path, [{"messages": messages}], *flags).exit_code == 0
+    pack = Dataset(tmp_path / "out")[0]
+    found = runs(auto_tokenizer(SMOLLM2), pack.input_ids.tolist(), pack.loss_mask)
+    assert found == ["Welcome<|im_end|>", "Hello<|im_end|>"]
