@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 from dataclasses import asdict, fields
+from decimal import Decimal
 from typing import Any
 
 from thdpack.packing.errors import ThdpackError
@@ -18,6 +19,9 @@ _TOP_KEYS = ("sources", "tokens", "validation")
 _OWN_KEYS = ("path", "name", "weight", "repeat", "source")
 _SETTING_KEYS = tuple(field.name for field in fields(SourceSettings))
 _SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12, "": 1}
+_COUNT = re.compile(r"((?:\d{1,3}(?:[,\s]\d{3})+|\d+)(?:\.\d*)?(?:e\+?\d\d?)?)\s?([kmbgt]?)")
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_MOST_REPEATS = 1_000_000
 
 
 def is_recipe(source: str) -> bool:
@@ -46,53 +50,55 @@ def read_recipe(
 
 
 def parse_count(value: object) -> int:
-    """A whole number, which may be written as 2e9 or 2B."""
-    found = re.fullmatch(
-        r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([kmbgt]?)", re.sub("[_,]", "", str(value).lower())
-    )
-    if not found:
-        raise ThdpackError(f"{value!r} is no number of tokens. Write it as 2000000, 2e6 or 2M.")
-    return round(float(found[1]) * _SCALES[found[2]])
+    """A whole number, which may be written as 2e9 or 2B. 1,5B and 2.000 are not guessed at."""
+    found = _COUNT.fullmatch(str(value).strip().lower().replace("_", ""))
+    if found and not re.fullmatch(r"\d{1,3}\.\d{3}", found[0]):
+        count = Decimal(re.sub(r"[,\s]", "", found[1])) * _SCALES[found[2]]
+        if count == int(count):
+            return int(count)
+    raise ThdpackError(f"{value!r} is no number of tokens. Write it as 1500000, 1.5e6 or 1.5M.")
 
 
 def _parse(text: str, location: Location) -> object:
     if location.name.lower().endswith(".toml"):
-        return tomllib.loads(text)
-    import yaml
+        return tomllib.loads(text, parse_float=str)
+    from thdpack.pipelines.build.plain_yaml import load_yaml
 
-    try:
-        return yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        raise ValueError(f"{line} is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"It is not valid YAML: {error}") from None
+    return load_yaml(text)
 
 
 def _mapping(value: object, keys: tuple[str, ...], what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{what} must be a mapping, with keys from: {', '.join(keys)}.")
-    content = {str(key).replace("-", "_"): item for key, item in value.items() if item is not None}
+    content = {str(key).replace("-", "_"): item for key, item in value.items()}
     for key in sorted(content.keys() - set(keys)):
-        near = difflib.get_close_matches(key, keys, n=1)
+        near = difflib.get_close_matches(key.lower(), keys, n=1)
         hint = f"Did you mean `{near[0]}`?" if near else f"Use: {', '.join(keys)}."
+        hint = "Write numbers with no comma, as in 1.5 or 1500." if key[:1].isdigit() else hint
         raise ValueError(f"{what} has the unknown key `{key}`. {hint}")
-    return content
+    return {key: item for key, item in content.items() if item is not None}
+
+
+def _setting(key: str, value: Any) -> Any:
+    if key == "streaming":
+        return _FLAGS.get(str(value).lower(), value)
+    return str(value) if type(value) is int else value
 
 
 def _number(value: Any, key: str) -> float:
-    """YAML reads 1e-3 as text, and people write 30%."""
+    """It may be a percentage."""
     text = str(value).strip()
     try:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        raise ValueError(f"`{key}` is {text[:40]!r}. Give a number.") from None
+        raise ValueError(f"`{key}` is {text[:40]!r}. Give a number such as 0.25 or 25%.") from None
 
 
 def _ingredient(entry: Any, number: int, recipe: Location, defaults: SourceSettings) -> Ingredient:
     entry = {"path": entry} if isinstance(entry, str) else entry
     content = _mapping(entry, _OWN_KEYS + _SETTING_KEYS, f"Source {number}")
     own = {key: content.pop(key) for key in _OWN_KEYS if key in content}
+    content = {key: _setting(key, value) for key, value in content.items()}
     if not isinstance(own.get("path"), str):
         raise ValueError(f"Source {number} needs a `path`: a file, folder, glob, URL or hf:NAME.")
     if isinstance(content.get("chat_template"), str):
@@ -112,7 +118,10 @@ def _ingredient(entry: Any, number: int, recipe: Location, defaults: SourceSetti
 
 def _beside(recipe: Location, path: str, *, pattern: bool) -> str:
     """A relative path starts at the recipe's folder. The Hub's names are left alone."""
-    if path.startswith("hf:") or not Location(path).is_local or os.path.isabs(Location(path).url):
+    if path.startswith("hf:"):
+        is_folder = path.startswith(("hf:./", "hf:../"))
+        return f"hf:{_beside(recipe, path[3:], pattern=False)}" if is_folder else path
+    if not Location(path).is_local or os.path.isabs(Location(path).url):
         return path
     folder = os.path.dirname(recipe.url)
     joined = (Location(folder) / path).url if folder else path
@@ -122,6 +131,12 @@ def _beside(recipe: Location, path: str, *, pattern: bool) -> str:
 
 
 def _check_amounts(ingredients: list[Ingredient]) -> None:
+    for ingredient in ingredients:
+        if (ingredient.repeat or 1) > _MOST_REPEATS:
+            raise ValueError(
+                f"{ingredient.name} has a repeat of {ingredient.repeat:g}. Give {_MOST_REPEATS:,} "
+                "at most; for an amount in tokens, use `weight` and `tokens`."
+            )
     if any(ingredient.weight for ingredient in ingredients):
         for ingredient in ingredients:
             if ingredient.weight is None and ingredient.repeat is None:

@@ -42,6 +42,7 @@ def tokens_by_source(folder):
         ("weight: 50%", "weight: 50%", "", [sum(SIZES) // 2] * 2),
         ("repeat: 0.5", "repeat: 2.5", "", [SIZES[0] // 2, SIZES[1] * 5 // 2]),
         ("weight: 1", "repeat: 2", "tokens: 5e4", [50_000 - 2 * SIZES[1], 2 * SIZES[1]]),
+        ("repeat: 0.5", "repeat: 010", "tokens: 1,000,000", [SIZES[0] // 2, SIZES[1] * 10]),
         ("", "", "tokens: 20_000", [20_000 * size // sum(SIZES) for size in SIZES]),
     ],
 )
@@ -79,6 +80,15 @@ def test_text_and_conversations_mix_with_their_own_masks(tmp_path):
     assert found == [(ids_of("plain"), [False] + [True] * 5), pair, pair]
 
 
+@pytest.mark.parametrize("field", ["no", "2023"])
+def test_names_in_a_recipe_stay_as_typed(tmp_path, field):
+    write_rows(tmp_path / "a.jsonl", [{field: "this"}])
+    recipe = f"sources:\n- path: a.jsonl\n  text_field: {field}\n  streaming: no\n"
+    (tmp_path / "mix.yaml").write_text(recipe)
+    build(tmp_path / "mix.yaml", tmp_path / "out")
+    assert [*built.documents(tmp_path / "out").values()] == [ids_of("this")]
+
+
 def test_nothing_is_on_both_sides_of_the_validation_split(tmp_path, cli):
     sources = [write_texts(tmp_path / name, BIG) for name in ("a.jsonl", "twin.jsonl")]
     build(sources, out := tmp_path / "out", validation=0.1)
@@ -100,6 +110,11 @@ def test_nothing_is_on_both_sides_of_the_validation_split(tmp_path, cli):
         ("weight: -1", "weight: 1", "", "a number above 0"),
         ("weight: much", "weight: 1", "", "`weight` is 'much'"),
         ("weight: 1", "repeat: 9", "tokens: 10", "leaves none of the budget"),
+        ("weight: 1,5", "weight: 1", "", "with no comma"),
+        ("repeat: 1e30", "", "", "1,000,000 at most"),
+        ("path: small.jsonl", "", "", "line 2 .* `path` is given twice"),
+        ("", "", "tokens: 1,5k", "no number of tokens"),
+        ("", "", "tokens: 20.000", "no number of tokens"),
         ("overlong: [1]", "", "", "overlong cannot be"),
         ("", "", "tokens: [", "line 4 is not valid YAML"),
         ("", "", "tokens: !!python/object/apply:os.getpid []", "not valid YAML"),
