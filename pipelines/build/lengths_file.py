@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,15 @@ from thdpack.pipelines.build.small_files import read_text
 _MOST_DOCUMENTS = 1 << 27
 _LONGEST = 1 << 31
 _FORMS = "Give a JSON list, one integer a line, a .npy file, or a CSV of length,count."
-_WHOLE = re.compile(r"\d{1,12}(\.0*)?", re.ASCII)
+_TITLE_LINES = 50
+# Not 1.000, nor the 024 of 1,024: those have a thousands separator.
+_NUMBER = re.compile(r"(?!0\d\d$|\d{1,3}\.\d{3}$)\d+(\.\d*)?(e\+?\d\d?)?", re.ASCII)
+_RANGE = re.compile(r'^"?([\[(]\d+, ?\d+[\])])"?[,;\t]', re.MULTILINE)
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # those are a spreadsheet's errors
+_LIKE_A_ROW = re.compile(r"^\W*(\d[\d.eE+-]*|(?i:nan|inf|n/a|null|none))\W*$|[,;\t|]\W*\d+\W*$")
+_LENGTH = re.compile(r"(\w+[ _-]?)?len(gths?)?|(n|num)?[ _-]?tokens|token[ _-]counts?|size")
+_COUNT = re.compile(r"counts?|freq(uency)?|n|num(ber)?|docs|documents|rows|samples")
+_LABEL = re.compile(r"|(\w+[ _-])?(id|idx|index|name)|row|doc|document|file|path|source")
 
 
 def read_lengths(location: Location) -> NDArray[np.int64]:
@@ -43,28 +52,64 @@ def as_lengths(values: Any) -> NDArray[np.int64]:
 
 
 def _table(text: str) -> NDArray[np.int64]:
-    """Lines before the first number are titles, and the last of them may name the columns."""
     if re.fullmatch(r"[0-9\n]*", text) and not re.search(r"\d{13}", text):
         return np.array(text.split(), dtype=np.int64)
-    header: list[str] = []
-    rows: list[list[int]] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        cells = [cell.strip("\"' ") for cell in re.split(r"\s*[,;\t|]\s*", line.strip())]
-        cells = [cell for cell in (cells if len(cells) > 1 else cells[0].split()) if cell]
-        if not cells or cells[0].startswith("#"):
-            continue
-        if not rows and not re.match(r"[-+]?\.?\d[\d.eE+-]*$", cells[0]):
-            header = [cell.lower() for cell in cells]
-        elif all(map(_WHOLE.fullmatch, cells)) and len(cells) in (
-            [len(rows[0])] if rows else [1, 2]
-        ):
-            rows.append([int(cell.partition(".")[0]) for cell in cells])
-        else:
-            raise ValueError(f"line {number} is {line.strip()[:40]!r}")
-    table = np.array(rows, dtype=np.int64).reshape(len(rows), len(rows[0]) if rows else 1)
-    if table.shape[1] == 1:
+    if found := _RANGE.search(text):
+        raise ValueError(f"it counts ranges such as {found[1]}, and a plan needs exact lengths")
+    lines = [_Line(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
+    header, body = _below_titles([line for line in lines if line.cells])
+    if not body:
+        return np.zeros(0, dtype=np.int64)
+    columns = _named_columns(header) if header else list(range(min(len(body[0].cells), 2)))
+    width = len(header) or len(columns)
+    table = np.array([line.numbers(columns, width) for line in body], dtype=np.int64)
+    if len(columns) == 1:
         return table[:, 0]
-    lengths, counts = table.T[::-1] if header[:1] == ["count"] else table.T
+    lengths, counts = table.T
     if counts.sum() > _MOST_DOCUMENTS:
         raise ValueError(f"it counts over {_MOST_DOCUMENTS} documents, so scale the counts down")
     return np.repeat(lengths, counts)
+
+
+class _Line:
+    """A comment has no cells, and empty cells at the end are left out."""
+
+    def __init__(self, number: int, text: str) -> None:
+        self.number, self.text = number, text
+        cells = [] if _COMMENT.match(text) else re.split(r"[,;\t|]", text)
+        self.cells = [cell.strip().strip("\"'").lower() for cell in cells]
+        self.spaced = len(cells) == 1 and len(text.split()) == 2
+        if self.spaced:
+            self.cells = self.cells[0].split()
+        while self.cells and not self.cells[-1]:
+            self.cells.pop()
+
+    def numbers(self, columns: list[int], width: int) -> list[int]:
+        cells = [self.cells[at] if at < len(self.cells) else "" for at in columns]
+        values = [float(cell) if _NUMBER.fullmatch(cell) else 0.5 for cell in cells]
+        if len(self.cells) > width or not all(v.is_integer() and v < 1e12 for v in values):
+            raise ValueError(f"line {self.number} is {self.text[:40]!r}")
+        return list(map(int, values))
+
+
+def _below_titles(lines: list[_Line]) -> tuple[list[str], list[_Line]]:
+    """The header, if one names the lengths, and the rows. A bad first row is no title."""
+    top = list(takewhile(lambda line: not _NUMBER.fullmatch(line.cells[0]), lines[:_TITLE_LINES]))
+    for at in reversed(range(min(len(top), len(lines) - 1))):
+        if top[at].spaced and not lines[at + 1].spaced:  # a title of two words
+            continue
+        if any(map(_LENGTH.fullmatch, top[at].cells)):
+            return top[at].cells, lines[at + 1 :]
+        if len(top[at].cells) > 1 and _LABEL.fullmatch(top[at].cells[0]):
+            raise ValueError(f"line {top[at].number} names no column `length`")
+    return [], lines[len(list(takewhile(lambda line: not _LIKE_A_ROW.search(line.text), top))) :]
+
+
+def _named_columns(header: list[str]) -> list[int]:
+    """The column of lengths, then that of counts if there is one."""
+    length = next(at for at, name in enumerate(header) if _LENGTH.fullmatch(name))
+    others = [at for at, name in enumerate(header) if at != length and not _LABEL.fullmatch(name)]
+    counts = [at for at in others if _COUNT.fullmatch(header[at])]
+    if not counts and others and (length, others) != (0, [1]):
+        raise ValueError(f"its columns are {', '.join(header)[:80]!r}, and none is `count`")
+    return [length, *(counts or others)[:1]]

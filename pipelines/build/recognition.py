@@ -8,11 +8,13 @@ from thdpack.packing.storage import Location
 from thdpack.pipelines.build.settings import Ingredient, SourceSettings
 from thdpack.pipelines.build.small_files import read_text
 from thdpack.pipelines.documents import RowFormat, RowOptions, TokenizerSpec, detect
+from thdpack.pipelines.documents.detection import NoFieldsError
+from thdpack.pipelines.documents.fields import plain_name
 from thdpack.pipelines.rows import InputFile, Part, Row, RowError
 from thdpack.pipelines.sources import read_part
 
 _SAMPLE_ROWS = 100
-_FILES_RECOGNIZED = 64  # in a source with more files, the first stands for all
+_FILES_RECOGNIZED = 64  # in a source with more files, the first of a known kind stands for all
 
 
 def recognize_files(
@@ -26,10 +28,10 @@ def recognize_files(
         for file in files:
             try:
                 found = _format(ingredient, [file], options, tokenizer)
-            except ThdpackError:
+            except NoFieldsError:
                 unknown.append(file)
                 continue
-            kind = (found.kind, found.shape, found.template_hash, *map(str.casefold, found.fields))
+            kind = (found.kind, found.shape, found.template_hash, *map(plain_name, found.fields))
             kinds.setdefault(kind, (found, []))[1].append(file)
     groups = list(kinds.values())
     if len(groups) <= 1:
@@ -51,17 +53,45 @@ def _format(
     options: RowOptions,
     tokenizer: TokenizerSpec | None,
 ) -> RowFormat:
-    """From the first batch that has a readable row."""
-    first_error = None
-    for file in files:
+    """From the first file whose rows have a format's fields."""
+    no_fields, bad_row = None, None
+    for number, file in enumerate(files):
         label = ingredient.name if ingredient.is_stream else str(file.location)
-        for batch in read_part(Part(file=file, size=file.size)):
-            sample: list[Row] = [row for row in batch.rows if not isinstance(row, RowError)]
-            if sample:
-                try:
-                    return detect(sample[:_SAMPLE_ROWS], options, tokenizer)
-                except ThdpackError as error:
-                    raise ThdpackError(f"{label}: {error}") from None
-            if batch.rows and first_error is None:
-                first_error = f"{label}, {batch.unit} {batch.lines[0]}: {batch.rows[0]}"
-    raise ThdpackError(first_error or f"{ingredient.name} holds no rows. Give a source that does.")
+        sample, fault = _sample(file, options.named_fields)
+        bad_row = bad_row or (fault and f"{label}, {fault}")
+        if not sample:
+            continue
+        try:
+            return _detect(sample, options, tokenizer)
+        except NoFieldsError as error:
+            no_fields = no_fields or f"{label}: {error}"
+            if number >= _FILES_RECOGNIZED:
+                break
+        except ThdpackError as error:
+            raise ThdpackError(f"{label}: {error}") from None
+    raise NoFieldsError(
+        no_fields or bad_row or f"{ingredient.name} holds no rows. Give a source that does."
+    )
+
+
+def _detect(sample: list[Row], options: RowOptions, tokenizer: TokenizerSpec | None) -> RowFormat:
+    try:
+        return detect(sample[:_SAMPLE_ROWS], options, tokenizer)
+    except NoFieldsError:
+        return detect(sample, options, tokenizer)
+
+
+def _sample(file: InputFile, named: tuple[str, ...]) -> tuple[list[Row], str | None]:
+    """The readable rows of the first batch that has any, or else the first row's fault.
+
+    A table's header is found by the names given. If one is absent, all columns are read, so that
+    the error can list them.
+    """
+    fault = None
+    for batch in read_part(Part(file=file, size=file.size), named):
+        if rows := [row for row in batch.rows if not isinstance(row, RowError)]:
+            lacking = len(rows[0]) < len(set(named))
+            return _sample(file, ()) if lacking else (rows, None)
+        if batch.rows and fault is None:
+            fault = f"{batch.unit} {batch.lines[0]}: {batch.rows[0]}"
+    return [], fault

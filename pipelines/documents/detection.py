@@ -1,5 +1,6 @@
 """Recognizes a source's format from its first rows, and never guesses between two."""
 
+import re
 from dataclasses import dataclass, replace
 
 import xxhash
@@ -14,6 +15,11 @@ from thdpack.pipelines.rows import Row
 
 _CHAT_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
 _FLAGS = "--text-field, --messages-field, or --prompt-field and --completion-field"
+_PRINTED_MESSAGES = re.compile(r"\[\{'(role|from|content|value)': ")
+
+
+class NoFieldsError(ThdpackError):
+    """The rows lack the fields of any format. They may be bad rows among good ones."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +54,7 @@ def detect(sample: list[Row], options: RowOptions, tokenizer: TokenizerSpec | No
     spellings = {plain_name(name): name for name in reversed(found)}
     missing = [name for name in reading.fields if plain_name(name) not in spellings]
     if sample and missing:
-        raise ThdpackError(
+        raise NoFieldsError(
             f"The rows have no field {listing(missing)}. Fields found: {listing(found)}. "
             f"Name the right ones with {_FLAGS}."
         )
@@ -96,12 +102,14 @@ def _recognized(sample: list[Row], found: list[str], wanted: str | None) -> _Rea
     if len(readings) == 1 or (readings and readings[0].shape == "tokens"):
         return readings[0]
     if readings:
-        problem = f"The rows could be read as {' or as '.join(map(str, readings))}"
-        remedy = f"Choose with --format, {_FLAGS}."
-    else:
-        problem = f"The rows have none of the usual fields{f' for {wanted}' if wanted else ''}"
-        remedy = f"Name the right ones with {_FLAGS}."
-    raise ThdpackError(f"{problem}. Fields found: {listing(found)}. {remedy}")
+        raise ThdpackError(
+            f"The rows could be read as {' or as '.join(map(str, readings))}. "
+            f"Fields found: {listing(found)}. Choose with --format, {_FLAGS}."
+        )
+    raise NoFieldsError(
+        f"The rows have none of the usual fields{f' for {wanted}' if wanted else ''}. "
+        f"Fields found: {listing(found)}. Name the right ones with {_FLAGS}."
+    )
 
 
 def _describe(
@@ -130,8 +138,8 @@ def _describe_turns(
     reading: _Reading, sample: list[Row], options: RowOptions, tokenizer: TokenizerSpec
 ) -> RowFormat:
     shape, names = reading.shape, reading.fields
-    sides = (as_messages(optional(row, name)) for row in sample for name in names)
-    first = next((side[0] for side in sides if side and isinstance(side[0], dict)), None)
+    firsts = (_first_message(sample, name) for name in names)
+    first = next((message for message in firsts if message is not None), None)
     if shape == "chat":
         label = "ShareGPT conversations" if first and "from" in first else "messages"
     else:
@@ -161,6 +169,20 @@ def _describe_turns(
     return replace(
         row_format, description=f"{row_format.description}, {how}, with no chat template"
     )
+
+
+def _first_message(sample: list[Row], name: str) -> Row | None:
+    """None unless most of the field's values are messages: a lone one may be an answer in JSON."""
+    values = [value for row in sample if (value := optional(row, name)) is not None]
+    printed = [v for v in values if isinstance(v, str) and _PRINTED_MESSAGES.match(v)]
+    if 2 * len(printed) > len(values):
+        raise ThdpackError(
+            f"The field {name!r} holds messages as Python prints them, {printed[0][:40]!r}, and "
+            "not as JSON. Save the data as JSON lines or Parquet, or write cells with json.dumps."
+        )
+    firsts = [side[0] for side in map(as_messages, values) if side and isinstance(side[0], dict)]
+    all_text = all(isinstance(value, str) for value in values)
+    return firsts[0] if firsts and (not all_text or 2 * len(firsts) > len(values)) else None
 
 
 def _with_template(

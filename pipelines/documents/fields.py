@@ -1,4 +1,4 @@
-"""A row's fields, found whatever their case or surrounding blanks, and checked."""
+"""A row's fields, found whatever their case or blanks, and checked."""
 
 import reprlib
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
 def plain_name(name: object) -> str:
-    return str(name).strip().casefold()
+    return str(name).strip().casefold().replace(" ", "_")
 
 
 def listing(names: Iterable[object]) -> str:

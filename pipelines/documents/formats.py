@@ -33,6 +33,11 @@ class RowOptions:
                 "--text-field, --messages-field and --prompt-field each choose a format. Give one."
             )
 
+    @property
+    def named_fields(self) -> tuple[str, ...]:
+        names = (self.text_field, self.messages_field, self.prompt_field, self.completion_field)
+        return tuple(name for name in names if name is not None)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RowFormat:

@@ -14,7 +14,7 @@ from thdpack.pipelines.rows import Row, RowError
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 TOKEN_FIELDS = ("input_ids", "labels", *_MASKS, "attention_mask")
 _IGNORED_LABEL = -100
-_ID_LIMIT = 1 << 32
+_ID_LIMIT = 1 << 31  # a spill keeps the mask in the top bit
 
 
 class TokenRowEncoder:
@@ -74,7 +74,7 @@ def _integers(name: str, value: Any, *, flags: bool = False) -> NDArray[Any]:
     if array is None or array.ndim != 1 or array.dtype.kind not in ("biuf" if flags else "iuf"):
         raise RowError(
             "wrong_type",
-            f"{name} must be a flat list of integers of at most 32 bits, but is "
+            f"{name} must be a flat list of integers below 2^31, but is "
             f"{fields.describe(value)}. Correct the row.",
         )
     if array.dtype.kind == "f":

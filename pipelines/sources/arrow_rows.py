@@ -1,7 +1,7 @@
 """Arrow record batches as rows, for Parquet, Arrow files and `datasets` alike."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
@@ -116,7 +116,9 @@ def _values(array: Any) -> list[Any]:
         raise
     except (ValueError, OverflowError, KeyError, pa.ArrowException):
         return [Opaque(str(kind))] * len(array)  # such as dates past Python's year 9999
-    return [_parse_json(value, kind) for value in values] if _holds_json(kind) else values
+    if _holds_json(kind) or _has_null_fields(array):
+        return list(map(_restorer(kind), values))
+    return values
 
 
 def _cut(flat: Any, lists: Any) -> list[Any]:
@@ -136,17 +138,31 @@ def _holds_json(kind: Any) -> bool:
     return _is_json(kind) or any(_holds_json(kind.field(at).type) for at in range(kind.num_fields))
 
 
-def _parse_json(value: Any, kind: Any) -> Any:
-    """Parse the parts of a value that are of Arrow's JSON type, as `datasets` stores tool calls."""
-    if value is None:
-        return None
+def _has_null_fields(array: Any) -> bool:
+    if pa.types.is_struct(array.type):
+        return any(child.null_count or _has_null_fields(child) for child in array.flatten())
+    return _is_list(array.type) and _has_null_fields(array.flatten())
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any]:
+    """A function that gives a value of this type back as the JSON that it was made from.
+
+    A struct has every key that any row uses, and is null where this row had none: one tool's call
+    would get the arguments of all others. Arrow's JSON type, which `datasets` uses, is parsed.
+    """
     if _is_json(kind):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
+        return _parse_json
     if pa.types.is_struct(kind):
-        return {field.name: _parse_json(value[field.name], field.type) for field in kind}
+        inner = {field.name: _restorer(field.type) for field in kind}
+        return lambda value: value and {k: inner[k](v) for k, v in value.items() if v is not None}
     if _is_list(kind):
-        return [_parse_json(item, kind.value_type) for item in value]
-    return value
+        item = _restorer(kind.value_type)
+        return lambda value: value and list(map(item, value))
+    return lambda value: value
+
+
+def _parse_json(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        return text

@@ -42,7 +42,7 @@ def hub_rows(
         )
         if split is None:
             dataset = dataset[train_split(dataset, name, "Name the split to use.")]
-        yield from rows_of(_undecoded(dataset))
+        yield from rows_of(dataset)
     except ThdpackError:
         raise
     except Exception as error:  # the network's, the Hub's, and those of each format's library
@@ -52,8 +52,3 @@ def hub_rows(
             "Check its name, configuration, split and revision; a private or gated dataset needs "
             "`hf auth login`. If you meant a local path, it does not exist."
         ) from error
-
-
-def _undecoded(dataset: Any) -> Any:
-    """Images and audio are not needed, and a stream would decode them with further libraries."""
-    return dataset.decode(False) if hasattr(dataset, "decode") and dataset.features else dataset

@@ -16,13 +16,13 @@ def rows_of(source: Any) -> Iterator[Any]:
     """Each row as a dict. An item that is no row passes as it is, for `as_batches` to name."""
     if _is_a(source, "datasets", "DatasetDict", "IterableDatasetDict"):
         source = source[train_split(source, "The DatasetDict", "Pass the split to use.")]
-    if _is_a(source, "datasets", "Dataset") and source.format["type"] != "custom":
+    if _has_tables(source):
         tables = source.with_format("arrow").iter(_ROWS_AT_A_TIME)
         return _table_rows(batch for table in tables for batch in table.to_batches())
     if _is_a(source, "pyarrow", "Table"):
         return _table_rows(source.to_batches())
     if _is_a(source, "pandas", "DataFrame"):  # iterating one gives the names of its columns
-        rows = source.itertuples(index=False, name=None)
+        rows = source.astype(object).where(source.notna(), None).itertuples(index=False, name=None)
         return (_as_row(dict(zip(source.columns, row, strict=True))) for row in rows)
     if isinstance(source, str):
         source = [source]
@@ -32,6 +32,13 @@ def rows_of(source: Any) -> Iterator[Any]:
             "datasets.Dataset, or an iterable of dicts or strings."
         )
     return map(_as_row, source)
+
+
+def _has_tables(source: Any) -> bool:
+    """Whether a dataset's rows are typed, and so can be had as Arrow with nothing decoded."""
+    if _is_a(source, "datasets", "Dataset"):
+        return bool(source.format["type"] != "custom")
+    return _is_a(source, "datasets", "IterableDataset") and source.features is not None
 
 
 def _is_a(value: object, module: str, *classes: str) -> bool:

@@ -1,6 +1,7 @@
 """Rows of every conversational shape to one: OpenAI's messages, made of plain JSON values."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +67,21 @@ def read_extras(row: Row, row_format: RowFormat) -> dict[str, Any]:
     extras = {
         fields.plain_name(name): value
         for name, value in row.items()
-        if name not in needed
-        and value is not None
-        and not (isinstance(value, str | list) and not value)
+        if name not in needed and not _is_blank(value)
     }
     for name in extras:
         if name in fields.MEDIA:
             raise _media(f"The row has the field {name!r}")
     return extras
+
+
+def _is_blank(value: Any) -> bool:
+    """NaN is how pandas writes an empty cell."""
+    if isinstance(value, np.ndarray):
+        return not value.size
+    if isinstance(value, float):
+        return value != value
+    return value is None or (isinstance(value, str | list) and not value)
 
 
 def _variables(extras: dict[str, Any]) -> dict[str, Any]:
@@ -118,12 +127,19 @@ def alpaca_request(row: Row, row_format: RowFormat, extras: dict[str, Any]) -> t
 def as_messages(value: Any) -> list[Any] | None:
     """The messages on one side of a pair, or None if it is not made of messages."""
     if isinstance(value, str):
-        value = _parsed(value) if value.startswith("[{") else None
-        if not isinstance(value, list) or not ("role" in value[0] or "from" in value[0]):
+        value = _parsed(value) if _LIST_OF_OBJECTS.match(value) else None
+        if not isinstance(value, list) or not _is_message(value[0]):
             return None
     if isinstance(value, dict):
         return [value]
     return list(value) if isinstance(value, list | tuple) or np.ndim(value) == 1 else None
+
+
+def _is_message(entry: dict[str, Any]) -> bool:
+    """Other JSON has a `role` or a `from` too."""
+    speaker = fields.plain_name(entry.get("role", entry.get("from")))
+    says = not entry.keys().isdisjoint(("content", "value", "tool_calls", "function_call"))
+    return says and (speaker in _ROLES or speaker == "function_call")
 
 
 def _side(row: Row, name: str, role: str) -> list[Any]:

@@ -37,7 +37,8 @@ def _records(file: InputFile, fields: Sequence[str] | None) -> Iterator[Record]:
     if fields and names and columns.keys().isdisjoint(fields):
         raise ThdpackError(
             f"{file.location}, line {line}: the header has no column {fields[0]!r}, only "
-            f"{str(names)[:300]}. Rename the column, or add a header if the file has none."
+            f"{str(names)[:300]}. Name the right field, rename the column, or add a header if "
+            "the file has none."
         )
     named = max((at + 1 for at, name in enumerate(names) if name), default=0)
     for cells, line, size in records:
