@@ -44,12 +44,13 @@ class LocalExecutor:
             try:
                 for place, result in self._attempt(dict(left)):
                     del left[place]
+                    deaths = 0
                     yield place, result
             except BrokenExecutor:
                 self._stop()
                 if (deaths := deaths + 1) == ATTEMPTS:
                     raise ThdpackError(
-                        f"A worker was killed {ATTEMPTS} times, most likely for lack of memory. "
+                        f"A worker was killed {ATTEMPTS} times in a row, perhaps for lack of memory. "
                         "Run the same command with fewer --workers; finished tasks are kept."
                     ) from None
 
