@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import threading
 from dataclasses import replace
 
 import built
@@ -139,3 +140,12 @@ def test_a_build_that_lost_its_lease_cannot_change_what_another_commits(tmp_path
     monkeypatch.setattr(destination, "_missing", meanwhile)
     build([{"text": "winner"}], out)
     assert built.all_files(out) == built.all_files(tmp_path / "expected")
+
+
+def test_a_silent_store_does_not_hold_up_the_end_of_a_build(s3, monkeypatch):
+    answer, out = threading.Event(), Location(f"{s3}/out")
+    monkeypatch.setattr(lock, "RELEASE_SECONDS", 0.01)
+    with lock.exclusive(out, print):
+        monkeypatch.setattr(lock._Lease, "_is_ours", lambda _: not answer.wait(60))
+    assert lock.LEASE in out.names()
+    answer.set()
