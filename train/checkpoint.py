@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.train.ranks import Ranks
@@ -37,6 +38,10 @@ def save(
 
 def load(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """Load in place. The optimizer's settings stay those of this run."""
+    try:
+        FileSystemReader(path).read_metadata()  # `dcp.load` would log a traceback for this
+    except Exception as error:  # a damaged pickle raises any kind
+        raise damaged(path, error) from None
     try:
         dcp.load(_tensors(model, optimizer), checkpoint_id=path)  # type: ignore[attr-defined]
     except CheckpointException as error:

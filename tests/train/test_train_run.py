@@ -141,6 +141,17 @@ def test_the_final_model_replaces_the_runs_own_weights_and_no_others(settings):
     assert other.read_text() == "mine"
 
 
+def test_a_cut_checkpoint_gets_a_message_and_no_traceback(settings, caplog):
+    train(replace(settings, steps=1))
+    for name in ("__0_0.distcp", ".metadata", "progress.json"):
+        os.truncate(RunFolder(settings.out).checkpoint(1) / name, 20)
+        with pytest.raises(ThdpackError, match="step-00000001 cannot be read") as refusal:
+            train(replace(settings, resume=True))
+        assert "metadata is None" not in str(refusal.value)
+    printed = [record for record in caplog.records if "NullHandler" not in record.name]
+    assert not any(record.exc_info or "Traceback" in record.getMessage() for record in printed)
+
+
 def test_a_full_disk_gets_a_message_and_harms_no_checkpoint(settings, monkeypatch):
     def fill_disk(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
