@@ -11,7 +11,7 @@ import functools
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -108,7 +108,7 @@ def export(model: Any, source: str, folder: Path, ranks: Ranks, dtype: torch.dty
     whole = {}
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, DTensor):
-            tensor = tensor.to(dtype).full_tensor()
+            tensor = cast(DTensor, tensor.to(dtype)).full_tensor()
         if ranks.rank == 0:
             whole[name] = tensor.cpu()
     if ranks.rank != 0:
