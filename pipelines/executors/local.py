@@ -50,7 +50,7 @@ class LocalExecutor:
                 self._stop()
                 if (deaths := deaths + 1) == ATTEMPTS:
                     raise ThdpackError(
-                        f"A worker was killed {ATTEMPTS} times in a row, perhaps for lack of memory. "
+                        f"A worker was killed {ATTEMPTS} times in a row, perhaps out of memory. "
                         "Run the same command with fewer --workers; finished tasks are kept."
                     ) from None
 
