@@ -24,6 +24,7 @@ _USER = re.compile(
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"=]*=[^\s'\"]*")
 _S3 = ("s3://", "s3a://")
 _S3_UPLOAD = {"chunksize": 1 << 24, "max_concurrency": 4}  # its own would hold over 1 GB
+SILENT_SECONDS = 600.0  # for an upload: the client's own timeout starts only once all is sent
 
 
 def redact(text: str) -> str:
@@ -159,9 +160,11 @@ class Location:
                 yield copy
                 copy.flush()
                 copy.seek(0)
-                options = _S3_UPLOAD if self.url.startswith(_S3) else {}
                 with self._remote() as (fs, path):
-                    fs.put_file(f"/dev/fd/{copy.fileno()}", path, **options)
+                    if self.url.startswith(_S3):
+                        _upload_to_s3(fs, f"/dev/fd/{copy.fileno()}", path)
+                    else:
+                        fs.put_file(f"/dev/fd/{copy.fileno()}", path)
             return
         folder = self._make_parent()
         temporary = os.path.join(folder, f".{self.name}.{uuid.uuid4().hex[:12]}.tmp")
@@ -189,7 +192,8 @@ class Location:
                 file.write(data)
             return
         with self._remote() as (fs, path):
-            fs.pipe_file(path, data, mode="create")
+            limit = {"timeout": SILENT_SECONDS} if self.url.startswith(_S3) else {}
+            fs.pipe_file(path, data, mode="create", **limit)
 
     def publish(self, target: "Location") -> None:
         """Make this file appear whole at `target`, in the same store, and leave it here too."""
@@ -234,6 +238,26 @@ def make_folder(folder: str) -> None:
             make_folder(parent)
         os.makedirs(folder, exist_ok=True)
         _sync_folder(parent)
+
+
+def _upload_to_s3(fs: Any, local: str, path: str) -> None:
+    """For as long as it takes, provided that parts keep arriving."""
+    import asyncio
+    from concurrent.futures import wait
+
+    from fsspec.callbacks import Callback
+
+    progress, sent = Callback(), 0
+    upload = fs._put_file(local, path, callback=progress, **_S3_UPLOAD)
+    future = asyncio.run_coroutine_threadsafe(upload, fs.loop)
+    try:
+        while not wait([future], SILENT_SECONDS).done:
+            if progress.value == sent:
+                raise TimeoutError(f"the store took nothing for {SILENT_SECONDS:g} s")
+            sent = progress.value
+        future.result()
+    finally:
+        future.cancel()
 
 
 def _remove_remote(fs: Any, path: str) -> None:

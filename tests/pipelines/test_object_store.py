@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import tempfile
 import threading
 from dataclasses import replace
@@ -12,6 +13,7 @@ from built import build, texts, write_texts
 
 import thdpack
 from thdpack import ThdpackError
+from thdpack.packing import storage
 from thdpack.packing.storage import Location, redact
 from thdpack.pipelines.build import destination, lock
 from thdpack.pipelines.stages.writing import WriteTask
@@ -149,3 +151,14 @@ def test_a_silent_store_does_not_hold_up_the_end_of_a_build(s3, monkeypatch):
         monkeypatch.setattr(lock._Lease, "_is_ours", lambda _: not answer.wait(60))
     assert lock.LEASE in out.names()
     answer.set()
+
+
+def test_an_upload_to_a_silent_store_ends(s3, monkeypatch):
+    monkeypatch.setattr(storage, "SILENT_SECONDS", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        file = Location("s3://new-client:dummy@bucket/a")
+        with pytest.raises(OSError, match="took nothing"):
+            file.write(b"a")
+        with pytest.raises(OSError, match="Timeout"):
+            file.create(b"a")
