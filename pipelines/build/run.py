@@ -29,6 +29,11 @@ from thdpack.pipelines.stages.task import STARTED, key_of
 
 _LAYOUTS = "layout"  # the scratch folder of the work that depends on every setting
 _STAGED_FOR = "staged-for"  # in the work folder: the layout whose shards wait there
+_REMEDIES = {
+    "not_sampled": "Raise --tokens, or the recipe's amounts.",
+    "overlong": "Raise --pack-size, or choose another --overlong.",
+    "held_out": "Lower --validation.",
+}
 
 
 def run_build(request: Request, layout: Layout, out: Location, *, overwrite: bool) -> Dataset:
@@ -153,9 +158,10 @@ class _Build:
 def _nothing_kept(arrangement: Arrangement) -> str:
     ledger = sum((source.ledger for source in arrangement.sources), Ledger())
     reasons = ", ".join(f"{count.documents} {reason}" for reason, count in ledger.dropped.items())
-    remedy = "Check the fields and the rows; without --on-error skip, the first bad one is named."
-    if "overlong" in ledger.dropped:
-        remedy = "Raise --pack-size, or choose another --overlong."
+    remedy = next(
+        (remedy for reason, remedy in _REMEDIES.items() if reason in ledger.dropped),
+        "Check the fields and the rows; without --on-error skip, the first bad one is named.",
+    )
     return f"No document was kept of the {ledger.read.documents} read ({reasons}). {remedy}"
 
 

@@ -136,9 +136,17 @@ def test_bad_rows_are_named_by_line_in_any_task(tmp_path, small_tasks, name):
     assert (ledger["read"]["documents"], ledger["kept"]["documents"]) == (499, 497)
 
 
-def test_a_build_that_keeps_nothing_fails(tmp_path):
-    with pytest.raises(ThdpackError, match=r"No document was kept of the 1 read \(1 overlong\)"):
-        build([{"text": "x" * 500}], tmp_path / "out", overlong="drop")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(overlong="drop"), r"\(1 overlong\). Raise --pack-size"),
+        (dict(tokens=5), r"\(1 not_sampled\). Raise --tokens"),
+        (dict(validation=0.9999), r"\(1 held_out\). Lower --validation"),
+    ],
+)
+def test_a_build_that_keeps_nothing_fails(tmp_path, options, message):
+    with pytest.raises(ThdpackError, match=f"No document was kept of the 1 read {message}"):
+        build([{"text": "x" * 500}], tmp_path / "out", **options)
     assert not (tmp_path / "out/manifest.json").exists()
 
 
