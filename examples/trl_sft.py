@@ -1,4 +1,7 @@
-"""Train with TRL's SFTTrainer: python trl_sft.py DATASET MODEL OUT"""
+"""Train with TRL's SFTTrainer: python trl_sft.py DATASET MODEL OUT
+
+TRL loads a tokenizer from MODEL, so it must have one, though the data is tokenized already.
+"""
 
 import sys
 
