@@ -1,6 +1,7 @@
 """The ledger: what became of every document and token that a source held."""
 
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Ledger:
     notes: dict[str, int] = field(default_factory=dict)  # documents with something to remark
 
     def __add__(self, other: "Ledger") -> "Ledger":
-        sums = {}
+        sums: dict[str, Any] = {}
         for name in (f.name for f in fields(self)):
             ours, theirs = getattr(self, name), getattr(other, name)
             if isinstance(ours, dict):

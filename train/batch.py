@@ -125,4 +125,5 @@ def _chain(sums: list[NDArray[np.int32]]) -> NDArray[np.int32]:
 
 def _from_arrays(values: dict[str, Any]) -> Batch:
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-    return Batch(**values | {name: torch.from_numpy(array) for name, array in arrays.items()})
+    tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return Batch(**values | tensors)

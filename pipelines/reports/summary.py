@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from thdpack.packing.balance import Costs, pack_cost, slowest_rank_factor
 from thdpack.packing.dataset import Dataset
+from thdpack.packing.layout import BACKENDS, needed_alignment
 from thdpack.packing.ledger import Ledger
 from thdpack.packing.manifest import Manifest, Source
 
@@ -90,9 +91,15 @@ def _balance(costs: Costs) -> dict[str, float] | None:
 
 
 def _readers(dataset: Dataset) -> dict[str, list[int] | str]:
+    """For each back end, the CP sizes at which it can read the data."""
     alignment = dataset.layout.alignment
-    sizes = [1, *(c for c in range(2, alignment // 2 + 1) if alignment % (2 * c) == 0)]
-    return {"te": [c for c in sizes if dataset.serves("te", c)], "magi": "any", "torch": "any"}
+    sizes = [size for size in range(1, alignment + 1) if alignment % size == 0]
+    return {
+        backend: "any"
+        if needed_alignment(backend, 2) == 1 and dataset.serves(backend)
+        else [size for size in sizes if dataset.serves(backend, size)]
+        for backend in BACKENDS
+    }
 
 
 def _source(source: Source, real: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
             f"{s['backend']}, CP size {s['cp_size']}, pack size {s['pack_size']:,}, "
             f"alignment {s['alignment']}",
         ),
-        ("Readable by", _readers(s["readers"]["te"])),
+        ("Readable by", _readers(s["readers"])),
         ("Tokenizer", _tokenizer(s)),
         ("Packs", f"{s['packs']:,} in {plural(s['shards'], 'shard')}, {byte_size(s['bytes'])}"),
         ("Planning", _planning(s["packs"], s["planning"])),
@@ -112,9 +112,16 @@ def _words(key: str) -> str:
     return key.replace("_", " ")
 
 
-def _readers(te_sizes: list[int]) -> str:
-    te = f"te at CP size {', '.join(map(str, te_sizes))}"
-    return f"magi and torch at any CP size; {te if te_sizes else 'too many documents for te'}"
+def _readers(readers: dict[str, list[int] | str]) -> str:
+    anywhere = " and ".join(name for name, sizes in readers.items() if sizes == "any")
+    others = (
+        f"{name} at CP size {', '.join(map(str, sizes))}"
+        if sizes
+        else f"too many documents for {name}"
+        for name, sizes in readers.items()
+        if sizes != "any"
+    )
+    return "; ".join([f"{anywhere} at any CP size", *others])
 
 
 def _tokenizer(summary: Summary) -> str:

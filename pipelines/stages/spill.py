@@ -114,13 +114,16 @@ def starts_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def to_words(ids: NDArray[Any], loss_mask: NDArray[np.bool_] | None) -> NDArray[Any]:
-    return ids if loss_mask is None else ids.astype(np.uint32) | (~loss_mask * NOT_TARGET)
+    if loss_mask is None:
+        return ids
+    words: NDArray[np.uint32] = ids.astype(np.uint32) | (~loss_mask * NOT_TARGET)
+    return words
 
 
 def count_targets(words: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
     """For documents of one token or more, end to end. Each one's first token is left out."""
     if words.itemsize < 4 or not len(words) or words.max() < NOT_TARGET:
-        return lengths - 1
+        return np.asarray(lengths - 1)
     starts, is_target = starts_of(lengths), words < NOT_TARGET
     is_target[starts] = False
     targets: NDArray[np.int32] = np.add.reduceat(is_target, starts, dtype=np.int32)

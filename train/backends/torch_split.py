@@ -36,8 +36,8 @@ class Segments:
 def ranges(starts: Indices, stops: Indices) -> Indices:
     """Concatenate `arange(start, stop)` for each pair."""
     lengths = stops - starts
-    shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    return np.arange(lengths.sum(), dtype=np.int64) + shifts
+    shifts: Indices = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return shifts + np.arange(len(shifts), dtype=np.int64)
 
 
 def split_documents(lengths: Indices, cp_size: int) -> list[Segments]:
