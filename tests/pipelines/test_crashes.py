@@ -40,7 +40,12 @@ def start(source, out, workers=2, prefix=()):
     flags = ["--tokenizer", "bytes", "--pack-size", 1024, "--backend", "magi", "--workers", workers]
     command = [*prefix, sys.executable, "-m", "thdpack", "build", source, *flags, "--out", out]
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    return psutil.Popen(list(map(str, command)), start_new_session=True, **pipes)
+    return psutil.Popen(
+        list(map(str, command)),
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `pytest &` ignores it
+        **pipes,
+    )
 
 
 def wait_for(condition):
