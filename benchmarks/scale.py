@@ -2,8 +2,8 @@
 
     python benchmarks/scale.py corpus/*.jsonl --folder /somewhere/with/room
 
-The files are JSON lines with a `text` field. The folder needs about 35 times their size. It also
-plans the larger corpus as a whole, to show what its partitions cost.
+The files are JSON lines with a `text` field. The folder needs about 35 times their size. Total
+length over pack size bounds any plan from below, and so bounds what the partitions cost.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 from whole_process import measure
 
 import thdpack
@@ -28,12 +27,11 @@ def build(files: list[str], times: int, folder: Path, arguments: argparse.Namesp
     command = [sys.executable, "-m", "thdpack", "build", str(source), *flags.split()]
     seconds, peak, _ = measure([*command, "--tokenizer", arguments.tokenizer, "--out", str(out)])
     dataset = thdpack.open(out)
-    lengths = np.concatenate([np.diff(pack.cu_seqlens) for pack in dataset])
-    (whole,) = thdpack.plan(lengths=lengths, pack_sizes=[arguments.pack_size], backends=["magi"])
+    fewest = -(-dataset.manifest.totals.real // arguments.pack_size)
     print(
         f"{source.stat().st_size / 1e6:9,.0f}{dataset.manifest.totals.real:16,}{seconds:9.1f}"
         f"{peak / 1e6:9.0f}{dataset.manifest.planning.partitions:12}{len(dataset):10,}"
-        f"{whole.totals.packs:15,}"
+        f"{fewest:15,}"
     )
     return seconds
 
@@ -49,7 +47,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--times", type=int, default=10)
     arguments = parser.parse_args()
-    print("       MB          tokens  seconds  peak MB  partitions     packs  planned whole")
+    print("       MB          tokens  seconds  peak MB  partitions     packs   total / size")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         once, many = (
             build(arguments.files, n, Path(folder), arguments) for n in (1, arguments.times)
