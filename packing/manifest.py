@@ -60,6 +60,10 @@ class Source:
     files: list[SourceFile] = field(default_factory=list)
 
 
+def total_ledger(sources: list[Source]) -> Ledger:
+    return sum((source.ledger for source in sources), Ledger())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Totals:
     """Real tokens and both kinds of padding add up to all rows of all packs."""

@@ -152,6 +152,12 @@ class Location:
         with self._remote() as (fs, path):
             return bytes(fs.cat_file(path, start=start, end=stop))
 
+    def read_if_present(self) -> bytes | None:
+        try:
+            return self.read()
+        except FileNotFoundError:
+            return None
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
         """Write a file that appears whole and durable, or not at all."""

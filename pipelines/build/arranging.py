@@ -44,7 +44,7 @@ class Arranger:
         self._job, self._request, self._corpus = job, request, corpus
 
     def arrange(self, name: str, layout: Layout, *, validation: bool = False) -> Arrangement:
-        """`name` is a scratch folder for this corpus, layout and side alone."""
+        """`name` begins the tasks' names, and is for this corpus, layout and side alone."""
         job, corpus, settings = self._job, self._corpus, self._request.settings
         capacity = Capacity(documents=settings.partition_documents, pack_size=layout.pack_size)
         selection, shares = self._selection(layout, validation), list[float | None]()

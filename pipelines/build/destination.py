@@ -87,7 +87,9 @@ def _is_foreign(held_out: Location) -> bool:
     if _is_link(held_out) or _is_link(held_out / "shards") or WORK in held_out.names():
         return True
     with contextlib.suppress(ThdpackError):
-        return bool(parse_manifest(_read(held_out / MANIFEST) or b"", held_out).build_key)
+        return bool(
+            parse_manifest((held_out / MANIFEST).read_if_present() or b"", held_out).build_key
+        )
     return False
 
 
@@ -119,7 +121,8 @@ def commit(
     """
     work, held_out = out / WORK / f"commit-{uuid.uuid4().hex[:12]}", out / VALIDATION
     check_room(out, validation=validation is not None)
-    before, held_out_before = _read(out / MANIFEST), _read(held_out / MANIFEST)
+    before = (out / MANIFEST).read_if_present()
+    held_out_before = (held_out / MANIFEST).read_if_present()
     (work / CARD).write(dataset_card(main.manifest).encode())
     (work / MANIFEST).write(main.manifest.to_json())
     if validation:
@@ -137,7 +140,7 @@ def commit(
     except BaseException:
         with contextlib.suppress(OSError, ThdpackError):  # running again mends what this cannot
             confirm_lock()
-            if _read(out / MANIFEST) == before:
+            if (out / MANIFEST).read_if_present() == before:
                 _restore(held_out / MANIFEST, held_out_before, work / "previous")
                 _each([target for _, target in added], Location.remove)
         raise
@@ -150,13 +153,6 @@ def commit(
         rejects.publish(out / REJECTS)
     else:
         (out / REJECTS).remove()
-
-
-def _read(location: Location) -> bytes | None:
-    try:
-        return location.read()
-    except FileNotFoundError:
-        return None
 
 
 def _missing(folder: Location, staged: Staged) -> list[tuple[Location, Location]]:
@@ -173,7 +169,7 @@ def _missing(folder: Location, staged: Staged) -> list[tuple[Location, Location]
 def _restore(location: Location, before: bytes | None, copy: Location) -> None:
     if before is None:
         location.remove()
-    elif _read(location) != before:
+    elif location.read_if_present() != before:
         copy.publish(location)
 
 

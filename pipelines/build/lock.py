@@ -81,17 +81,11 @@ class _Lease:
     def _content(self) -> bytes:
         return json.dumps([self._token, _machine(), os.getpid(), time.time()]).encode()
 
-    def _read(self) -> bytes | None:
-        try:
-            return self._file.read()
-        except FileNotFoundError:
-            return None
-
     def _is_ours(self) -> bool:
-        return self._token.encode() in (self._read() or b"")
+        return self._token.encode() in (self._file.read_if_present() or b"")
 
     def _acquire(self, say: Callable[[str], None]) -> None:
-        if (found := self._read()) is not None:
+        if (found := self._file.read_if_present()) is not None:
             self._outwait(found, say)
             self._file.remove()
         try:
@@ -109,7 +103,7 @@ class _Lease:
         deadline = time.monotonic() + STALE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 10)
-            if self._read() != found:
+            if self._file.read_if_present() != found:
                 raise _busy(self._folder)
 
     def _renew(self, stop: threading.Event) -> None:

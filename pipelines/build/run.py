@@ -13,8 +13,7 @@ from dataclasses import asdict, replace
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import Layout
-from thdpack.packing.ledger import Ledger
-from thdpack.packing.manifest import WORK, parse_manifest
+from thdpack.packing.manifest import WORK, parse_manifest, total_ledger
 from thdpack.packing.storage import Location
 from thdpack.pipelines.build import destination
 from thdpack.pipelines.build.arranging import Arrangement, Arranger
@@ -156,7 +155,7 @@ class _Build:
 
 
 def _nothing_kept(arrangement: Arrangement) -> str:
-    ledger = sum((source.ledger for source in arrangement.sources), Ledger())
+    ledger = total_ledger(arrangement.sources)
     reasons = ", ".join(f"{count.documents} {reason}" for reason, count in ledger.dropped.items())
     remedy = next(
         (remedy for reason, remedy in _REMEDIES.items() if reason in ledger.dropped),

@@ -16,7 +16,7 @@ from thdpack.packing.balance import pack_cost, slowest_rank_factor
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import Layout
 from thdpack.packing.ledger import Count, Ledger
-from thdpack.packing.manifest import Totals
+from thdpack.packing.manifest import Totals, total_ledger
 from thdpack.packing.planner import plan_packs
 from thdpack.packing.storage import Location
 from thdpack.packing.totals import add_totals, count_totals
@@ -115,7 +115,7 @@ def _from_sources(request: Request, least_pack_size: int) -> Iterator[Callable[[
         arrangement = arranger.arrange(uuid.uuid4().hex, layout)
         _, first = arrangement.partitions[0]
         table, bounds = first.read(scratch, 0, first.totals.packs)
-        ledger = sum((source.ledger for source in arrangement.sources), Ledger())
+        ledger = total_ledger(arrangement.sources)
         costs = _costs(table["length"], bounds)
         return arrangement.totals, ledger, arrangement.planning.lower_bound, costs
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from thdpack.packing.dataset import Dataset
-from thdpack.packing.ledger import Ledger
+from thdpack.packing.manifest import total_ledger
 from thdpack.packing.printable import printable
 from thdpack.pipelines.build.destination import REJECTS
 from thdpack.pipelines.wording import gap_to_bound, percent, plural
@@ -15,7 +15,7 @@ def build_summary(dataset: Dataset, seconds: float) -> str:
 
 def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
     manifest, layout, totals = dataset.manifest, dataset.layout, dataset.manifest.totals
-    ledger = sum((source.ledger for source in manifest.sources), Ledger())
+    ledger = total_ledger(manifest.sources)
     rows, planning = totals.packs * layout.pack_size, manifest.planning
     yield (
         f"{dataset.location}: {plural(totals.packs, 'pack')} of {layout.pack_size:,} "

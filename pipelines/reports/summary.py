@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from thdpack.packing.balance import Costs, pack_cost, slowest_rank_factor
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.layout import BACKENDS, needed_alignment
-from thdpack.packing.ledger import Ledger
-from thdpack.packing.manifest import Manifest, Source
+from thdpack.packing.manifest import Manifest, Source, total_ledger
 
 Summary = dict[str, Any]
 
@@ -49,7 +48,7 @@ def summarize(dataset: Dataset) -> Summary:
         "documents_per_pack": _documents_per_pack(dataset.index["documents"]),
         "balance": _balance(sample_costs(dataset)),
         "readers": _readers(dataset),
-        "ledger": asdict(sum((source.ledger for source in manifest.sources), Ledger())),
+        "ledger": asdict(total_ledger(manifest.sources)),
         "sources": [_source(source, totals.real) for source in manifest.sources],
         "settings": manifest.settings,
         "validation": manifest.validation,
