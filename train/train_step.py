@@ -14,22 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from thdpack.train.data.loader import Step
 from thdpack.train.model.compiling import explain_compile_errors
 from thdpack.train.model.packed_model import LocalPack, PackedModel
 from thdpack.train.prefetch import Prefetcher
-
-
-def make_optimizer(model: torch.nn.Module, weight_decay: float) -> torch.optim.Optimizer:
-    """AdamW, with no decay on norms and biases."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, fused=True)
 
 
 @explain_compile_errors()
@@ -52,29 +41,6 @@ def accumulate(
             name: shares.get(name, 0) + part.detach().double() for name, part in parts.items()
         }
     return shares
-
-
-def update(optimizer: torch.optim.Optimizer, lr: float, clip_norm: float) -> torch.Tensor:
-    """Clip and apply the gradients. Returns this rank's share of their squared norm."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    shards = [p.grad.to_local() for p in parameters if isinstance(p.grad, DTensor)]
-    squared = squared_norm(shards)
-    if clip_norm:
-        total = squared.clone()
-        dist.all_reduce(total)
-        torch._foreach_mul_(shards, (clip_norm / (total.sqrt() + 1e-6)).clamp(max=1).float())
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()
-    optimizer.zero_grad()
-    return squared
-
-
-def squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
-    if tensors[0].is_cuda:
-        return torch.nn.utils.get_total_norm(tensors).double().square()
-    # The CPU's norm adds in sequence, and is off by 0.3% at 30 million values. `sum` is not.
-    return torch.stack([tensor.square().sum() for tensor in tensors]).double().sum()
 
 
 def sum_over_ranks(shares: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -28,6 +28,7 @@ from thdpack.train.model import initialization, support, weights
 from thdpack.train.model.companions import Companions, find_companions
 from thdpack.train.model.packed_model import LocalPack, PackedModel
 from thdpack.train.model.vocabulary import check_tokenizer
+from thdpack.train.optimizer import AdamW
 from thdpack.train.options import Precision, TrainOptions
 from thdpack.train.prefetch import Prefetcher
 from thdpack.train.preflight import ResolvedOptions, common_settings, needless_padding, resolve
@@ -95,7 +96,7 @@ class Trainer:
         self._load_weights()
         if self.compiled:
             self.reporter.note("The first step compiles the model; --no-compile skips that")
-        self.optimizer = train_step.make_optimizer(self.model.train(), options.weight_decay)
+        self.optimizer = AdamW(self.model.train(), options.weight_decay)
         if self.folder and resumed:
             load_checkpoint(self.folder.checkpoint(self.step), self.model.causal_lm, self.optimizer)
         self._signalled = False  # this rank has received SIGTERM
@@ -242,7 +243,7 @@ class Trainer:
         # With this seed, dropout differs between ranks and is the same after a resume.
         torch.manual_seed(hash((self.options.seed, self.step, dist.get_rank())))
         shares = train_step.accumulate(self.model, step, packs)
-        shares["squared_norm"] = train_step.update(self.optimizer, lr, self.options.clip_norm)
+        shares["squared_norm"] = self.optimizer.update(lr, self.options.clip_norm)
         totals = train_step.sum_over_ranks(shares)
         times = [time.perf_counter() - started, *prefetcher.take_seconds()]
         seconds, waiting, planning, memory, signalled = train_step.max_over_ranks(

@@ -16,8 +16,8 @@ from plain_training import (
     save_model,
 )
 
+from thdpack.train.optimizer import squared_norm
 from thdpack.train.options import TrainOptions
-from thdpack.train.train_step import squared_norm
 
 SPLITS = [(1, 1), (2, 1), (1, 2), (4, 1), (2, 2), (1, 4)]
 KINDS = ["llama", "qwen3", "qwen3_moe"]

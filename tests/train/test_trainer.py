@@ -30,6 +30,7 @@ from thdpack.train import train_step
 from thdpack.train.backends.torch import TorchBackend
 from thdpack.train.checkpoint.run_folder import RunFolder
 from thdpack.train.model import weights
+from thdpack.train.optimizer import AdamW
 from thdpack.train.trainer import train
 
 DOCUMENTS = random_documents([60, 31, 20, 64, 7, 40, 9, 50, 3, 11])  # five packs of 64
@@ -156,7 +157,7 @@ def test_a_full_disk_gets_a_message_and_harms_no_checkpoint(settings, monkeypatc
 
 
 def terminate_last_rank_in_step_2(settings):
-    update, calls = train_step.update, []
+    update, calls = AdamW.update, []
 
     def signal_and_update(*arguments):
         calls.append(None)
@@ -164,7 +165,7 @@ def terminate_last_rank_in_step_2(settings):
             os.kill(os.getpid(), signal.SIGTERM)
         return update(*arguments)
 
-    train_step.update = signal_and_update
+    AdamW.update = signal_and_update
     return train(settings)
 
 

@@ -22,6 +22,7 @@ from thdpack.packing.format.checksums import ChecksumWriter, WrittenFile
 from thdpack.packing.storage import Location
 from thdpack.train.checkpoint.run_folder import RunFolder, RunState
 from thdpack.train.distributed.mesh import barrier
+from thdpack.train.optimizer import AdamW
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ T = TypeVar("T")
 def save_checkpoint(
     folder: RunFolder,
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: AdamW,
     state: RunState,
     device: torch.device,
     keep: int,
@@ -85,7 +86,7 @@ def find_checkpoint(folder: RunFolder, warn: Callable[[str], None]) -> RunState 
     return None
 
 
-def load_checkpoint(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def load_checkpoint(path: Path, model: torch.nn.Module, optimizer: AdamW) -> None:
     """Load the weights and the optimizer's moments in place. Its settings stay this run's."""
     try:
         FileSystemReader(path).read_metadata()  # `dcp.load` would log a traceback for this
@@ -149,18 +150,9 @@ def _unreadable(checkpoint: Path, cause: object) -> ThdpackError:
     )
 
 
-def _tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """The model's and the optimizer's own tensors, by the names that a checkpoint gives them.
-
-    AdamW makes its state in its first step, so a parameter that has none yet gets it here.
-    """
-    moments = {}
-    for name, parameter in model.named_parameters():
-        moments[name] = state = optimizer.state[parameter]
-        if not state:
-            state["step"] = torch.zeros((), device=parameter.device)
-            state["exp_avg"] = torch.zeros_like(parameter)
-            state["exp_avg_sq"] = torch.zeros_like(parameter)
+def _tensors(model: torch.nn.Module, optimizer: AdamW) -> dict[str, Any]:
+    """The model's and the optimizer's own tensors, by the names that a checkpoint gives them."""
+    moments = {name: optimizer.moments(parameter) for name, parameter in model.named_parameters()}
     return {"model": model.state_dict(), "optimizer": moments}
 
 

@@ -9,7 +9,7 @@ from plain_training import assert_same_steps, options, random_documents, referen
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.train.commands.train import command
-from thdpack.train.train_step import update
+from thdpack.train.optimizer import AdamW
 
 # The packs differ in their documents, real tokens and targets. One has a single target.
 LENGTHS = [64, 30, 30, 20, 15, 10, 5, 3, 2, 57, 63]
@@ -20,9 +20,7 @@ def train_and_count_graphs(settings):
     import torch._dynamo
     import torch._inductor.compile_fx
 
-    from thdpack.train import train_step
-
-    graphs = []
+    graphs, update = [], AdamW.update
 
     def compile_graph(graph, inputs, **_):
         graphs.append(graph)
@@ -34,7 +32,7 @@ def train_and_count_graphs(settings):
 
     # These ranks end with the test, so nothing needs to be put back.
     torch._inductor.compile_fx.compile_fx = compile_graph
-    train_step.update = update_and_forbid
+    AdamW.update = update_and_forbid
     return run(settings), len(graphs)
 
 
