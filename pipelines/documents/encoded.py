@@ -23,12 +23,20 @@ class Encoded:
 
     A row gives one document, unless `documents_per_row` says how many each gives. A row that is
     empty or in `errors` gives one of length 0. A `loss_mask` of None makes every token a target.
+
+    Each of `values` is parallel to `ids`, under the key "weight", "token.NAME" or "document.NAME".
+    A document field is repeated over its document's tokens. A weight that is missing is 1, and a
+    field that is missing is NaN.
+
+    `group_sizes` is 0 for a document in no group, and otherwise the size of its row's group.
     """
 
     ids: NDArray[np.uint32]
     lengths: NDArray[np.int64]  # of each document
     loss_mask: NDArray[np.bool_] | None = None
     documents_per_row: NDArray[np.int64] | None = None
+    values: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    group_sizes: NDArray[np.uint8] | None = None  # of each document; None if there is no group
     errors: dict[int, RowError] = field(default_factory=dict)  # by row
     remarks: Remarks = field(default_factory=Remarks)
 
