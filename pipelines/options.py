@@ -105,6 +105,11 @@ class SourceOptions:
     ignore_fields: str | None = option(
         "Optional fields to leave unread, with no warning, such as label.", metavar="F,F"
     )
+    keep_fields: str | None = option(
+        "Numeric fields to carry to the batch, such as a reward: a number for each document, or "
+        "a list with one for each token.",
+        metavar="F,F",
+    )
     format: RowFormat | None = option("The rows' format. [default: detected from their fields]")
     chat_template: str | None = option(
         "A Jinja template to use in place of the tokenizer's.", metavar="FILE", type=click.Path()
@@ -179,6 +184,10 @@ class DatasetOptions:
     validation: float = option(
         "Hold out this share of the documents, in DIR/validation.", default=0.0, metavar="FRACTION"
     )
+    share_prefixes: bool = option(
+        "Store and compute the common prefix of documents once a pack. For magi and torch.",
+        default=False,
+    )
     partition_documents: int = option(
         "Documents planned together.", default=1 << 21, least=1, most=1 << 30, metavar="N"
     )
@@ -190,6 +199,14 @@ class DatasetOptions:
         check_options(self)
         if not 0 <= self.validation < 1:
             raise ThdpackError(f"--validation is {self.validation}; give a fraction below 1.")
+
+    def check_backend(self, backend: str) -> None:
+        """Refuse a backend that could not read the dataset."""
+        if self.share_prefixes and backend == "te":
+            raise ThdpackError(
+                "--share-prefixes makes trees, which --backend te cannot attend over. "
+                "Use --backend magi or torch, or leave out --share-prefixes."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,7 @@ _REMEDIES = {
 
 def run_build(request: Request, layout: Layout, out: Location, *, overwrite: bool) -> Dataset:
     """Build the dataset in `out`, unless it is there already and is intact, and open it."""
+    request.options.check_backend(layout.backend)
     with open_workspace(out, request.run) as workspace:
         existing = None if overwrite else open_existing(out, request, resumed=workspace.resumed)
         with workspace.attempt(), open_job(workspace.scratch, request.options, request.run) as job:
