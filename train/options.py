@@ -12,6 +12,7 @@ from thdpack.packing.cache import DEFAULT_CACHE_BYTES
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import BACKENDS, check_backend
 from thdpack.packing.options import Choice, check_options, flag_of, option
+from thdpack.train.model.overrides import flat_overrides, parse_value
 
 
 class DeviceType(Choice):
@@ -33,6 +34,13 @@ class Schedule(Choice):
     COSINE = "cosine"
 
 
+class AverageBy(Choice):
+    """What counts equally in a step's loss."""
+
+    TOKEN = "token"
+    DOCUMENT = "document"
+
+
 class _LocalPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if "://" in str(value):
@@ -45,6 +53,17 @@ def _parse_pairs(_context: click.Context, _flag: Any, pairs: tuple[str, ...]) ->
         if "=" not in pair:
             raise click.BadParameter(f"{pair!r} is not of the form KEY=VALUE.")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _parse_overrides(context: click.Context, flag: Any, pairs: tuple[str, ...]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for pair in pairs:  # one at a time, so that a mapping adds to an earlier one of the same key
+        [(key, text)] = _parse_pairs(context, flag, (pair,)).items()
+        try:
+            overrides |= flat_overrides({key.strip(): parse_value(text)})
+        except ValueError as error:
+            raise click.BadParameter(f"{key}: {error}.") from None
+    return overrides
 
 
 def _backend_options() -> Any:
@@ -68,6 +87,14 @@ class TrainOptions:
         "A Hub name or a folder with weights; a config.json alone starts from random weights.",
         default=MISSING,
         metavar="NAME_OR_PATH",
+    )
+    model_config: Mapping[str, Any] = option(
+        "Change a value of the model's config.json, such as rope_parameters.rope_theta=1e6. "
+        "May be repeated.",
+        default_factory=dict,
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=_parse_overrides,
     )
     allow_other_tokenizer: bool = option(
         "Train even if the data's ids are other tokens to the model's tokenizer.", default=False
@@ -138,6 +165,9 @@ class TrainOptions:
     clip_norm: float = option(
         "Clip the gradient to this norm; 0 does not clip.", default=1.0, least=0, metavar="X"
     )
+    average_by: AverageBy = option(
+        "Whether each target or each document counts equally in the loss.", default=AverageBy.TOKEN
+    )
     router_loss_coef: float | None = option(
         "The weight of the experts' load-balancing loss. [default: the model's]",
         least=0,
@@ -159,6 +189,7 @@ class TrainOptions:
         names=("--eval",),
         metavar="DIR",
     )
+    eval_first: bool = option("Also evaluate before the first step.", default=False)
     eval_every: int | None = option(
         "Steps between evaluations. [default: only at the end]", least=1, metavar="N"
     )
@@ -175,6 +206,7 @@ class TrainOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
+        object.__setattr__(self, "model_config", flat_overrides(self.model_config))
         if self.backend is not None:
             check_backend(self.backend)
         for name, value in vars(self).items():

@@ -24,23 +24,27 @@ from thdpack.packing.errors import ThdpackError
 from thdpack.train.data.length_limit import length_beyond
 from thdpack.train.model.attention import refusal
 from thdpack.train.model.moe import Router, watch_experts
+from thdpack.train.model.overrides import Overrides, apply_overrides
 from thdpack.train.model.positions import intended_positions
 
 
-def read_config(model: str) -> Any:
-    """The configuration in a folder, a JSON file or a Hub repository."""
+def read_config(model: str, overrides: Overrides | None = None) -> Any:
+    """The configuration in a folder, a JSON file or a Hub repository, with `--model-config`."""
     path = Path(model)
     if path.is_dir() and not (path / "config.json").exists():
         raise ThdpackError(f"--model {model} has no config.json. Give a transformers model.")
     if not path.exists() and (model.startswith((".", "/")) or model.endswith(".json")):
         raise ThdpackError(f"--model {model} does not exist. Give a folder or a Hub name.")
     try:
-        return AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a bad configuration
         raise ThdpackError(
             f"--model {model} is not a folder, a config.json or a Hub name that transformers "
             f"can read: {error}"
         ) from error
+    if not overrides:
+        return config
+    return apply_overrides(config, config.get_config_dict(model)[0], overrides)
 
 
 def model_class(config: Any) -> Any:
@@ -150,6 +154,6 @@ def check_fits(config: Any, dataset: Dataset) -> str | None:
     return (
         f"--model was made for {limit} positions (max_position_embeddings), and "
         f"{dataset.location} has a document of {length} tokens or more. To extend the context, "
-        "set max_position_embeddings and rope_parameters in config.json. Otherwise build the data "
-        f"with --pack-size {limit}."
+        "set max_position_embeddings and rope_parameters with --model-config. Otherwise build the "
+        f"data with --pack-size {limit}."
     )
