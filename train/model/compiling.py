@@ -1,6 +1,6 @@
 """How `torch.compile` is applied, so that no pack makes it compile again.
 
-A layer is compiled for one shape, since a rank holds equally many positions of every pack.
+A layer is compiled once for a pack size, since a rank holds equally many positions of each pack.
 Attention and the experts stay outside its graphs, and so do all the lengths that vary.
 """
 
@@ -20,8 +20,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 def compile_layer(layer: torch.nn.Module) -> None:
     """Compile a decoder layer. All layers of a class share the result."""
     # Torch's limit is 8 graphs for a function. Layers and attention share a decorator, and each
-    # kind needs a graph for training and one for evaluation.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # kind needs a graph for training and one for evaluation, at each pack size of a run.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     layer.forward = torch.compile(layer.forward, dynamic=False)
 
 

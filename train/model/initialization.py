@@ -1,5 +1,6 @@
 """Where a model's first values come from: a pretrained model, or transformers' random ones."""
 
+import copy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,11 +48,17 @@ def random_init(model: Any, seed: int, *, resuming: bool = False) -> InitFn:
     return init
 
 
-def pretrained_init(model: Any, source: str, dtype: torch.dtype, dequantizer: Any = None) -> InitFn:
-    """Initialize by copying from the pretrained model at `source`, which this loads at once."""
+def pretrained_init(
+    model: Any, source: str, dtype: torch.dtype, dequantizer: Any = None, config: Any = None
+) -> InitFn:
+    """Initialize by copying from the pretrained model at `source`, which this loads at once.
+
+    `config` replaces the stored configuration, from which buffers such as RoPE's are computed.
+    """
     try:
         stored, report = type(model).from_pretrained(
             source,
+            config=copy.deepcopy(config),
             dtype=dtype if dtype == torch.float32 else "auto",
             output_loading_info=True,
             **{"quantization_config": dequantizer} if dequantizer else {},
