@@ -22,6 +22,7 @@ from thdpack.packing.layout import (
     Layout,
     is_contiguous,
     needed_alignment,
+    takes_trees,
 )
 from thdpack.packing.pack import Pack
 from thdpack.packing.storage import Location
@@ -98,6 +99,8 @@ class Dataset:
 
         `options` are the backend's. Without them this asks what `serves` does.
         """
+        if not takes_trees(backend):
+            self.require_flat(f"The {backend} backend", backend, cp_size)
         if not (obstacle := self._obstacle(backend, cp_size)):
             self._require_gather_limit(backend, cp_size, options or {})
             return
@@ -114,6 +117,22 @@ class Dataset:
             f"{self.location} cannot be read by {backend} at CP size {cp_size}: {obstacle}. {hint}"
             f"Repack it, without tokenizing again:\n  {self.repack_command(backend, cp_size)}"
         )
+
+    def require_flat(
+        self, who: str, backend: str | None = None, cp_size: int | None = None
+    ) -> None:
+        """Refuse trees, which `who` cannot take, with the command that flattens them.
+
+        That repacks for this backend and CP size, or else for those that the data was built for.
+        """
+        if self.manifest.extras.trees:
+            command = self.repack_command(
+                backend or self.layout.backend, cp_size or self.layout.cp_size
+            )
+            raise ThdpackError(
+                f"{who} cannot take the trees of {self.location}, which was built with "
+                f"--share-prefixes. Repack it to flatten them, without tokenizing:\n  {command}"
+            )
 
     def _require_gather_limit(self, backend: str, cp_size: int, options: Mapping[str, str]) -> None:
         """Refuse packs that suit TE's ring, but have too many documents for its all-gather."""
@@ -137,6 +156,8 @@ class Dataset:
     def _obstacle(self, backend: str, cp_size: int) -> str | None:
         """Why this backend cannot read the packs at this CP size, or None if it can."""
         wanted = self._layout_for(backend, cp_size)
+        if self.manifest.extras.trees and not takes_trees(backend):
+            return "it holds trees"
         needed, limit = wanted.alignment, wanted.document_limit
         if self.layout.alignment % needed:
             return f"that needs an alignment of {needed}, and the data has {self.layout.alignment}"
@@ -153,7 +174,7 @@ class Dataset:
         return Layout(backend=backend, cp_size=cp_size, pack_size=pack_size, align=align)
 
     def repack_command(self, backend: str, cp_size: int) -> str:
-        """The shell command that repacks this dataset for another backend or CP size."""
+        """The shell command that repacks this dataset for a backend and CP size, without trees."""
         layout, source = self._layout_for(backend, cp_size), self.location.absolute()
         words = ["thdpack", "build", source, "--pack-size", layout.pack_size]
         words += ["--backend", backend, "--cp-size", cp_size]

@@ -24,11 +24,12 @@ class _Needs:
 
     chunks: int | None = None  # equal chunks of every slot that each CP rank takes
     document_limit: int | None = None
+    trees: bool = True  # whether it can attend over them
 
 
 # The one list of backends. Each name is a module in thdpack.train.backends.
 _NEEDS = {
-    "te": _Needs(chunks=2, document_limit=TE_DOCUMENT_LIMIT),
+    "te": _Needs(chunks=2, document_limit=TE_DOCUMENT_LIMIT, trees=False),
     "magi": _Needs(),
     "torch": _Needs(),
 }
@@ -45,6 +46,11 @@ def needed_alignment(backend: str, cp_size: int) -> int:
     check_backend(backend)
     chunks = _NEEDS[backend].chunks
     return chunks * cp_size if chunks and cp_size > 1 else 1
+
+
+def takes_trees(backend: str) -> bool:
+    check_backend(backend)
+    return _NEEDS[backend].trees
 
 
 def is_contiguous(backend: str, options: Mapping[str, str] | None) -> bool:

@@ -2,18 +2,22 @@
 
 Each document lies at the start of its *slot*, and padding fills the rest of the slot. Documents and
 padding are told apart by the stored boundaries, never by token ids, since the pad id may also be a
-real token. In shapes, T is the pack size and N the number of documents.
+real token. A slot may also hold a tree of several documents; see `tree.py`.
+
+In shapes, T is the pack size, S the number of slots, N of documents, and D of all their tokens.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from thdpack.packing.errors import ThdpackError, check_number
+from thdpack.packing.tree import Trees, concatenated_ranges
 
 IGNORE_INDEX = -100
+NO_GROUP = -1
 
 # Where a document came from: its source, its row there, which of a mixture's repeats it is (`copy`)
 # and which piece of a split document. A piece's first token is never a target, so `cut_target`
@@ -37,10 +41,28 @@ def rows_alone(stored: NDArray[np.int64]) -> NDArray[np.int64]:
     return stored % (1 << _ROW_BITS)
 
 
+def numbers_in_row(stored: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The documents' numbers within their rows, for these values of `row`."""
+    return stored >> _ROW_BITS
+
+
 def row_and_document(stored: int) -> tuple[int, int]:
     """The row, and the document's number within it, for a value of `row`. Both count from 0."""
     document, row = divmod(stored, 1 << _ROW_BITS)
     return row, document
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Document:
+    """One document of a pack, as it would be if it were stored alone. Each array is [length]."""
+
+    input_ids: NDArray[Any]
+    loss_mask: NDArray[np.bool_]
+    positions: NDArray[np.int64]  # where its tokens lie in the pack
+    origin: np.void  # of ORIGIN
+    weights: NDArray[np.float32] | None
+    group: int | None
+    fields: dict[str, Any]  # the kept ones: a float, or an array with one for each token
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,9 +71,14 @@ class Pack:
 
     input_ids: NDArray[Any]  # [T], in the stored type
     loss_mask: NDArray[np.bool_]  # [T], true where the token is a target; not shifted
-    cu_seqlens: NDArray[np.int32]  # [N + 1], the running sum of the documents' lengths
-    cu_seqlens_padded: NDArray[np.int32]  # [N + 1], where each slot starts, and then T
+    cu_seqlens: NDArray[np.int32]  # [S + 1], the running sum of the slots' real lengths
+    cu_seqlens_padded: NDArray[np.int32]  # [S + 1], where each slot starts, and then T
     origins: NDArray[np.void]  # [N] of ORIGIN
+    trees: Trees | None = None  # without them, each slot holds one document
+    weights: NDArray[np.float32] | None = None  # [D], 0 where the token is no target
+    groups: NDArray[np.int32] | None = None  # [N], from 0 in each pack, or NO_GROUP
+    document_fields: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # each [N]
+    token_fields: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # each [D]
 
     @property
     def max_seqlen(self) -> int:
@@ -65,16 +92,50 @@ class Pack:
         return labels
 
     def position_ids(self) -> NDArray[np.int64]:
-        """Each token's position within its slot, from 0.
+        """Each token's position within its document, from 0.
 
         The count goes on through the padding, so that padding never looks like a new document.
         """
         offsets = self.cu_seqlens_padded
+        if self.trees:
+            return self.trees.segments(offsets).position_ids(len(self.input_ids))
         return np.arange(offsets[-1], dtype=np.int64) - np.repeat(offsets[:-1], np.diff(offsets))
 
     def real_mask(self) -> NDArray[np.bool_]:
         """True on documents' tokens and false on padding."""
         return real_token_mask(np.diff(self.cu_seqlens), np.diff(self.cu_seqlens_padded))
+
+    def lengths(self) -> NDArray[np.int32]:
+        """[N]: each document's length."""
+        return self.trees.length if self.trees else np.diff(self.cu_seqlens)
+
+    def paths(self) -> NDArray[np.int64]:
+        """[D]: the positions of the documents' tokens, one document after another."""
+        if self.trees is None:
+            return concatenated_ranges(self.cu_seqlens_padded[:-1], self.lengths())
+        return self.trees.segments(self.cu_seqlens_padded).paths(self.trees.leaf, self.trees.length)
+
+    def document_mask(self) -> NDArray[np.bool_]:
+        """[D]: the documents' own loss masks. In a tree, `loss_mask` merges them."""
+        return self.trees.document_mask if self.trees else self.loss_mask[self.real_mask()]
+
+    def documents(self) -> list[Document]:
+        """The pack flattened: each document with its own ids, mask, weights and kept fields."""
+        paths, mask, ends = self.paths(), self.document_mask(), np.cumsum(self.lengths())
+        groups = np.full(len(ends), NO_GROUP) if self.groups is None else self.groups
+        return [
+            Document(
+                input_ids=self.input_ids[paths[span]],
+                loss_mask=mask[span],
+                positions=paths[span],
+                origin=self.origins[n],
+                weights=None if self.weights is None else self.weights[span],
+                group=None if groups[n] == NO_GROUP else int(groups[n]),
+                fields={name: float(values[n]) for name, values in self.document_fields.items()}
+                | {name: values[span] for name, values in self.token_fields.items()},
+            )
+            for n, span in enumerate(map(slice, ends - self.lengths(), ends))
+        ]
 
 
 def real_token_mask(lengths: NDArray[Any], slots: NDArray[Any]) -> NDArray[np.bool_]:
@@ -104,6 +165,4 @@ def te_rows(cu_seqlens_padded: ArrayLike, cp_size: int, cp_rank: int) -> NDArray
         )
     taken = np.array([cp_rank, 2 * cp_size - 1 - cp_rank])
     starts = (offsets[:-1, None] + chunk[:, None] * taken).ravel()
-    sizes = np.repeat(chunk, 2)
-    positions: NDArray[np.int64] = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
-    return positions + np.arange(len(positions))
+    return concatenated_ranges(starts, np.repeat(chunk, 2))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.packing.format.block import Block
+from thdpack.packing.format.extra_invariants import extra_fault
 from thdpack.packing.format.manifest import Manifest
 from thdpack.packing.layout import Layout
 from thdpack.packing.pack import real_token_mask
@@ -17,35 +18,35 @@ Violation = tuple[str, NDArray[np.bool_]]
 
 def boundary_violations(block: Block, layout: Layout) -> list[Violation]:
     """Check the boundaries. The other checks make sense only if these find nothing."""
-    documents = np.diff(block.bounds)
-    if not documents.all():
-        return [("it holds no document", documents == 0)]
-    firsts = block.bounds[:-1] + np.arange(len(block))
-    lengths, slots = block.lengths(), block.slots()
+    counts = np.diff(block.slot_bounds)
+    if (empty := (counts < 1) | (np.diff(block.bounds) < 1)).any():
+        return [("it holds no document", empty)]
+    firsts = block.slot_bounds[:-1] + np.arange(len(block))
+    lengths, slots = block.filled(), block.slots()
     spare = slots - layout.slots(lengths)
     is_last = np.zeros(len(lengths), np.bool_)
-    is_last[block.bounds[1:] - 1] = True
-    ends = block.cu_seqlens_padded[firsts + documents]
+    is_last[block.slot_bounds[1:] - 1] = True
+    ends = block.cu_seqlens_padded[firsts + counts]
     return _found(
         ("cu_seqlens does not start at 0", block.cu_seqlens[firsts] != 0),
         ("cu_seqlens_padded does not start at 0", block.cu_seqlens_padded[firsts] != 0),
         (f"cu_seqlens_padded does not end at {layout.pack_size}", ends != layout.pack_size),
-        ("a document has no tokens", _by_pack(block, lengths < 1)),
+        ("a document has no tokens", _any_slot(block, lengths < 1)),
         (
             f"a slot is not its document rounded up to the alignment, {layout.alignment}",
-            _by_pack(block, np.where(is_last, spare < 0, spare != 0)),
+            _any_slot(block, np.where(is_last, spare < 0, spare != 0)),
         ),
-    )
+    ) or _extra_violations(block)
 
 
 def content_violations(block: Block, manifest: Manifest) -> list[Violation]:
     """Check the ids, masks and origins of a block whose boundaries are right."""
     ids, mask, slots = block.input_ids, block.loss_mask(), block.slots()
-    padding = ~real_token_mask(block.lengths(), slots).reshape(ids.shape)
+    padding = ~real_token_mask(block.filled(), slots).reshape(ids.shape)
     first_is_target = mask.ravel()[np.cumsum(slots) - slots]
     limit = manifest.layout.document_limit or manifest.layout.pack_size
     return _found(
-        (f"it holds more than {limit} documents", np.diff(block.bounds) > limit),
+        (f"it holds more than {limit} documents", np.diff(block.slot_bounds) > limit),
         (
             f"an id is outside the vocabulary of {manifest.vocab_size}",
             (ids.min(axis=1) < 0) | (ids.max(axis=1).astype(np.int64) >= manifest.vocab_size),
@@ -55,7 +56,7 @@ def content_violations(block: Block, manifest: Manifest) -> list[Violation]:
             (padding & (ids != manifest.pad_id)).max(axis=1),
         ),
         ("loss_mask is true on padding", (padding & mask).max(axis=1)),
-        ("loss_mask is true on a document's first token", _by_pack(block, first_is_target)),
+        ("loss_mask is true on a document's first token", _any_slot(block, first_is_target)),
         *_origin_violations(block, len(manifest.sources)),
     )
 
@@ -66,6 +67,13 @@ def index_violations(counted: NDArray[np.void], stored: NDArray[np.void]) -> lis
     faults = {name: f"the index has the wrong {name}" for name in names}
     faults["checksum"] = "its ids do not match their checksum in the index"
     return _found(*((fault, counted[name] != stored[name]) for name, fault in faults.items()))
+
+
+def _extra_violations(block: Block) -> list[Violation]:
+    if not block.extras:
+        return []
+    faults = np.array([extra_fault(block.pack(number)) or "" for number in range(len(block))])
+    return [(fault, faults == fault) for fault in dict.fromkeys(faults.tolist()) if fault]
 
 
 def _origin_violations(block: Block, sources: int) -> Iterator[Violation]:
@@ -81,6 +89,12 @@ def _origin_violations(block: Block, sources: int) -> Iterator[Violation]:
 def _by_pack(block: Block, documents: NDArray[Any]) -> NDArray[np.bool_]:
     """From one flag a document to one a pack: true if any of its documents is flagged."""
     packs: NDArray[np.bool_] = np.logical_or.reduceat(documents, block.bounds[:-1])
+    return packs
+
+
+def _any_slot(block: Block, slots: NDArray[Any]) -> NDArray[np.bool_]:
+    """The same from one flag a slot."""
+    packs: NDArray[np.bool_] = np.logical_or.reduceat(slots, block.slot_bounds[:-1])
     return packs
 
 

@@ -14,6 +14,9 @@ class Count:
     def __add__(self, other: "Count") -> "Count":
         return Count(self.documents + other.documents, self.tokens + other.tokens)
 
+    def __sub__(self, other: "Count") -> "Count":
+        return Count(self.documents - other.documents, self.tokens - other.tokens)
+
     def __bool__(self) -> bool:
         return bool(self.documents or self.tokens)
 

@@ -17,12 +17,13 @@ import xxhash
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.format.checksums import StoredFile
+from thdpack.packing.format.extras import NO_EXTRAS, Extras
 from thdpack.packing.format.ledger import Ledger
 from thdpack.packing.format.totals import Totals
 from thdpack.packing.layout import Layout
 from thdpack.packing.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a dataset has the oldest that can hold it
 MANIFEST = "manifest.json"
 SHARDS = "shards"  # the folder of the shard files
 VALIDATION = "validation"  # the folder of the validation split, itself a dataset
@@ -116,9 +117,10 @@ class BuildDescription:
 class Manifest:
     """The whole of `manifest.json`."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     fingerprint: str = ""  # `to_json` works it out
     layout: Layout
+    extras: Extras = NO_EXTRAS
     token_type: str
     vocab_size: int  # every id is below it
     pad_id: int
@@ -141,6 +143,8 @@ class Manifest:
     def to_json(self) -> bytes:
         content = asdict(self)
         content["layout"]["alignment"] = self.layout.alignment
+        if self.format_version == 1:
+            del content["extras"], content["totals"]["shared"]
         for file in (file for source in content["sources"] for file in source["files"]):
             for key in ("ignored", "notes"):
                 if not file[key]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.format.block import Block, schema
 from thdpack.packing.format.checksums import checksummed, read_checked
+from thdpack.packing.format.extras import NO_EXTRAS, Extras
 from thdpack.packing.format.manifest import SHARDS, Manifest, ShardFile
 from thdpack.packing.pack import Pack
 from thdpack.packing.storage import Location
@@ -19,16 +20,22 @@ BLOCK_TOKENS = 1 << 20  # the most positions in a record batch, unless one pack 
 
 
 def write_shard(
-    location: Location, number: int, blocks: Iterable[Block], *, pack_size: int, token_type: str
+    location: Location,
+    number: int,
+    blocks: Iterable[Block],
+    *,
+    pack_size: int,
+    token_type: str,
+    extras: Extras = NO_EXTRAS,
 ) -> tuple[ShardFile, NDArray[np.void]]:
     """Write shard `number` at `location`. Returns its manifest entry and its part of the index."""
-    indexes = []
+    indexes, columns = [], schema(pack_size, token_type, extras)
     with (
         checksummed(location) as file,
-        pa.ipc.new_file(pa.PythonFile(file, mode="w"), schema(pack_size, token_type)) as writer,
+        pa.ipc.new_file(pa.PythonFile(file, mode="w"), columns) as writer,
     ):
         for block in blocks:
-            writer.write_batch(block.to_arrow())
+            writer.write_batch(block.to_arrow(columns))
             indexes.append(block.index())
     index = np.concatenate(indexes)
     stored = file.stored_as(f"{SHARDS}/{number:06d}", ".arrow")
@@ -42,7 +49,8 @@ class Shard:
         data = read_checked(location, entry)
         try:
             reader = pa.ipc.open_file(pa.py_buffer(data))
-            if reader.schema != schema(manifest.layout.pack_size, manifest.token_type):
+            columns = schema(manifest.layout.pack_size, manifest.token_type, manifest.extras)
+            if reader.schema != columns:
                 raise ValueError("its columns are not those of the manifest's layout")
             batches = map(reader.get_batch, range(reader.num_record_batches))
             self.blocks = [Block.from_arrow(batch) for batch in batches]

@@ -16,31 +16,41 @@ class Totals:
     """Counts over all packs. Real tokens and both kinds of padding add up to all positions."""
 
     packs: int
-    documents: int  # slots: each piece and each copy counts
-    real: int
-    targets: int
+    documents: int  # each piece and each copy counts
+    real: int  # positions, so a shared token counts once
+    targets: int  # a shared one counts once for each document
     alignment_padding: int
     tail_padding: int
-    most_documents: int  # in one pack
+    most_documents: int  # slots in one pack, so a tree counts as one
     length_histogram: list[int]  # item k counts the lengths over 2**(k-1), up to 2**k
+    shared: int = 0  # how many more tokens the documents have than `real`
 
 
 def count_totals(
-    lengths: NDArray[Any], bounds: NDArray[Any], targets: int, layout: Layout
+    lengths: NDArray[Any],
+    bounds: NDArray[Any],
+    targets: int,
+    layout: Layout,
+    documents: NDArray[Any] | None = None,
 ) -> Totals:
-    """Count the totals, where pack p holds the documents `lengths[bounds[p]:bounds[p + 1]]`."""
+    """Count the totals, where pack p holds slots with `lengths[bounds[p]:bounds[p + 1]]` tokens.
+
+    If the slots hold trees, `documents` has the lengths of the documents in them.
+    """
+    documents = lengths if documents is None else documents
     packs = len(bounds) - 1
     real = int(lengths.sum(dtype=np.int64))
     slots = int(layout.slots(lengths).sum(dtype=np.int64))
     return Totals(
         packs=packs,
-        documents=len(lengths),
+        documents=len(documents),
         real=real,
         targets=targets,
         alignment_padding=slots - real,
         tail_padding=packs * layout.pack_size - slots,
         most_documents=int(np.diff(bounds).max(initial=0)),
-        length_histogram=np.bincount(np.frexp(lengths - 1.0)[1]).tolist(),
+        length_histogram=np.bincount(np.frexp(documents - 1.0)[1]).tolist(),
+        shared=int(documents.sum(dtype=np.int64)) - real,
     )
 
 
@@ -55,4 +65,5 @@ def add_totals(parts: Sequence[Totals]) -> Totals:
         tail_padding=sum(part.tail_padding for part in parts),
         most_documents=max((part.most_documents for part in parts), default=0),
         length_histogram=[sum(counts) for counts in histograms],
+        shared=sum(part.shared for part in parts),
     )

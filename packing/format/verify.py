@@ -122,6 +122,8 @@ def _manifest_faults(manifest: Manifest) -> Iterator[str]:
         yield f"pad_id {manifest.pad_id} is not in a vocabulary of {manifest.vocab_size} ids"
     elif manifest.token_type != (narrowest := token_type_for(manifest.vocab_size)):
         yield f"token_type is {manifest.token_type}, but the vocabulary calls for {narrowest}"
+    if manifest.format_version < manifest.extras.format_version:
+        yield f"format version {manifest.format_version} cannot hold its extras"
     if manifest.planning.lower_bound > manifest.totals.packs:
         yield "there are fewer packs than their lower bound"
     for source in manifest.sources:
@@ -166,7 +168,9 @@ def _check_shard(dataset: Dataset, number: int, index: NDArray[np.void] | None) 
                 violations += index_violations(counted, index[first : first + len(block)])
         if not violations:
             targets = int(counted["target_tokens"].sum(dtype=np.int64))
-            found.totals.append(count_totals(lengths, block.bounds, targets, manifest.layout))
+            found.totals.append(
+                count_totals(block.filled(), block.slot_bounds, targets, manifest.layout, lengths)
+            )
             tokens = np.bincount(block.origins["source"], lengths)
             found.tokens.update({int(n): int(tokens[n]) for n in np.flatnonzero(tokens)})
         found.faults += [f"{where}, {_describe(violation, first)}." for violation in violations]

@@ -6,10 +6,14 @@ of the first document of each section.
 
 A token is stored as its id. In a 32-bit spill the top bit is set if the token is not a target.
 In a 16-bit spill every token is a target.
+
+Weights and kept fields are a spill's *values*. Each has a file beside the spill, with one float32
+for each token, and is named as its column in a shard. A document field is repeated over its
+document's tokens, so that values are cut and copied just as tokens are.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +21,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.packing.format.checksums import ChecksumWriter, checksummed
+from thdpack.packing.format.extras import WEIGHT
 from thdpack.packing.format.ledger import Count
 from thdpack.packing.storage import Location
 
 NOT_TARGET = np.uint32(1 << 31)
 KEY = ("source", "row", "copy", "piece")  # the columns that identify a piece within a build
 
+Values = dict[str, NDArray[np.float32]]
 DocumentTable = NDArray[np.void]
 DOCUMENT = np.dtype(
     [
@@ -35,6 +41,8 @@ DOCUMENT = np.dtype(
         ("targets", "<i4"),  # the first token is never counted
         ("spill", "<i4"),  # which spill of a SpillSet holds the tokens
         ("held_out", "?"),  # belongs to the validation split
+        ("group_size", "u1"),  # of the group that it is a member of, or 0
+        ("shared", "<i4"),  # in a plan: the tokens that it shares with the one before, in a tree
     ]
 )
 
@@ -54,11 +62,18 @@ class Spill:
     first_row: int = 0
     first_source: int = 0
     source_count: int = 1
+    values: tuple[str, ...] = ()  # their names, in the order of their files
 
     @property
     def sources(self) -> range:
         """The sources whose documents it may hold."""
         return range(self.first_source, self.first_source + self.source_count)
+
+    @property
+    def files(self) -> dict[str | None, tuple[str, int]]:
+        """For each value, and None for the tokens: the file's name and the bytes of an entry."""
+        values = {value: (_value_file(self.name, n), 4) for n, value in enumerate(self.values)}
+        return {None: (self.name, self.token_bytes), **values}
 
     def read_table(self, scratch: Location, first: int, stop: int) -> DocumentTable:
         start = self.size.tokens * self.token_bytes
@@ -77,20 +92,34 @@ class Spill:
 
 
 class SpillWriter:
-    def __init__(self, file: ChecksumWriter, name: str, token_bytes: int) -> None:
-        self._file, self._name, self._token_bytes = file, name, token_bytes
+    def __init__(
+        self, create: Callable[[str], ChecksumWriter], name: str, token_bytes: int
+    ) -> None:
+        self._create, self._name, self._token_bytes = create, name, token_bytes
+        self._file, self._value_files = create(name), dict[str, ChecksumWriter]()
         self._tables: list[DocumentTable] = []
         self._sections, self._held_out = b"", Count()
         self.size = Count()
 
-    def add(self, tokens: NDArray[Any], table: DocumentTable) -> None:
+    def add(self, tokens: NDArray[Any], table: DocumentTable, values: Values | None = None) -> None:
         """Append documents that lie end to end in `tokens`. The writer keeps and edits `table`."""
         table["offset"] = self.size.tokens + starts_of(table["length"])
         self._file.write(tokens.astype(f"<u{self._token_bytes}", copy=False).data)
+        self._add_values(values or {}, len(tokens))
         self._tables.append(table)
         held_out = table["length"][table["held_out"]]
         self._held_out += Count(len(held_out), int(held_out.sum(dtype=np.int64)))
         self.size += Count(len(table), len(tokens))
+
+    def _add_values(self, values: Values, count: int) -> None:
+        for name in sorted(values.keys() - self._value_files.keys()):
+            file = self._create(_value_file(self._name, len(self._value_files)))
+            self._value_files[name] = file
+            for table in self._tables:  # the earlier documents have no such value
+                file.write(absent_values(name, table["length"].sum(dtype=np.int64)).data)
+        for name, file in self._value_files.items():
+            own = values[name] if name in values else absent_values(name, count)
+            file.write(np.ascontiguousarray(own, dtype="<f4").data)
 
     def cut_into_sections(self, sizes: NDArray[Any]) -> None:
         self._sections = np.concatenate([[0], np.cumsum(sizes)]).astype("<i8").tobytes()
@@ -103,17 +132,34 @@ class SpillWriter:
     @property
     def spill(self) -> Spill:
         return Spill(
-            name=self._name, token_bytes=self._token_bytes, size=self.size, held_out=self._held_out
+            name=self._name,
+            token_bytes=self._token_bytes,
+            size=self.size,
+            held_out=self._held_out,
+            values=tuple(self._value_files),
         )
 
 
 @contextlib.contextmanager
 def write_spill(scratch: Location, name: str, token_bytes: int) -> Iterator[SpillWriter]:
     """Write a spill. It need not reach the disk, since one that is damaged is made again."""
-    with checksummed(scratch / name, durable=False) as file:
-        writer = SpillWriter(file, name, token_bytes)
+    with contextlib.ExitStack() as files:
+
+        def create(file: str) -> ChecksumWriter:
+            return files.enter_context(checksummed(scratch / file, durable=False))
+
+        writer = SpillWriter(create, name, token_bytes)
         yield writer
         writer.write_end()
+
+
+def _value_file(spill: str, number: int) -> str:
+    return f"{spill}.values-{number}"
+
+
+def absent_values(name: str, count: Any) -> NDArray[np.float32]:
+    """What stands where none was given: 1 for a weight, also off the targets, and else NaN."""
+    return np.full(count, 1 if name == WEIGHT else np.nan, dtype="<f4")
 
 
 def token_bytes_for(vocab_size: int | None, *, masked: bool) -> int:

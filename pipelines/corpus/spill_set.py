@@ -17,10 +17,21 @@ from numpy.typing import NDArray
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.storage import Location
-from thdpack.pipelines.corpus.spill import DOCUMENT, DocumentTable, Spill, starts_of
+from thdpack.pipelines.corpus.spill import (
+    DOCUMENT,
+    DocumentTable,
+    Spill,
+    Values,
+    absent_values,
+    starts_of,
+)
 
 CHUNK_TOKENS = 1 << 24  # copied at a time
 _DOWNLOAD_BYTES = 1 << 26
+
+# For a spill's number and a value's name, or None for the tokens: a local file, where entry 0
+# would be in it, and the bytes of an entry.
+_Places = dict[tuple[int, str | None], tuple[str, int, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +46,11 @@ class SpillSet:
     @property
     def token_bytes(self) -> int:
         return max((spill.token_bytes for spill in self.spills), default=2)
+
+    @property
+    def values(self) -> list[str]:
+        """The names of the weights and kept fields that any of its spills has."""
+        return sorted({name for spill in self.spills for name in spill.values})
 
     @property
     def tokens(self) -> int:
@@ -58,22 +74,27 @@ class SpillSet:
     @contextlib.contextmanager
     def reader(self, table: DocumentTable) -> Iterator["TokenReader"]:
         """A reader of these documents. From a remote store it first downloads what spans them."""
+        files = {
+            (number, value): file
+            for number, spill in enumerate(self.spills)
+            for value, file in spill.files.items()
+        }
         if self.scratch.is_local:
-            yield TokenReader(self, [((self.scratch / s.name).path, 0) for s in self.spills])
+            paths = {key: ((self.scratch / n).path, 0, width) for key, (n, width) in files.items()}
+            yield TokenReader(self, paths)
             return
         first = np.full(len(self.spills), np.iinfo(np.int64).max)
         stop = np.zeros(len(self.spills), dtype=np.int64)
         np.minimum.at(first, table["spill"], table["offset"])
         np.maximum.at(stop, table["spill"], table["offset"] + table["length"])
         with tempfile.TemporaryFile() as copy:  # nameless, so that no kill leaves it behind
-            places = []
-            for spill, low, high in zip(self.spills, first.tolist(), stop.tolist(), strict=True):
-                low, high = max(low, 0), min(high, spill.size.tokens)  # the table may be damaged
-                low, high = low * spill.token_bytes, high * spill.token_bytes
-                places.append((f"/dev/fd/{copy.fileno()}", copy.tell() - low))
+            places: _Places = {}
+            for (number, value), (name, width) in files.items():
+                low = max(int(first[number]), 0) * width  # the table may be damaged
+                high = min(int(stop[number]), self.spills[number].size.tokens) * width
+                places[number, value] = f"/dev/fd/{copy.fileno()}", copy.tell() - low, width
                 for at in range(low, high, _DOWNLOAD_BYTES):
-                    end = min(at + _DOWNLOAD_BYTES, high)
-                    copy.write((self.scratch / spill.name).read(at, end))
+                    copy.write((self.scratch / name).read(at, min(at + _DOWNLOAD_BYTES, high)))
             copy.flush()
             yield TokenReader(self, places)
 
@@ -85,11 +106,10 @@ class SpillSet:
 
 
 class TokenReader:
-    """Copies documents' tokens out of a spill set's files."""
+    """Copies documents' tokens and values out of a spill set's files."""
 
-    def __init__(self, spill_set: SpillSet, places: list[tuple[str, int]]) -> None:
-        self._spill_set = spill_set
-        self._places = places  # for each spill: a local file, and where the spill starts in it
+    def __init__(self, spill_set: SpillSet, places: _Places) -> None:
+        self._spill_set, self._places, self._values = spill_set, places, spill_set.values
 
     def end_to_end(self, table: DocumentTable) -> NDArray[Any]:
         count = table["length"].sum(dtype=np.int64)
@@ -97,25 +117,40 @@ class TokenReader:
         self.gather(table, starts_of(table["length"]), tokens)
         return tokens
 
-    def gather(self, table: DocumentTable, starts: NDArray[Any], out: NDArray[Any]) -> None:
-        """Copy the tokens of `table[i]` to `out[starts[i]:]`, reading each file front to back."""
+    def values(self, table: DocumentTable) -> Values:
+        """The weights and kept fields that go with `end_to_end(table)`."""
+        count = table["length"].sum(dtype=np.int64)
+        values = {name: absent_values(name, count) for name in self._values}
+        for name, out in values.items():
+            self.gather(table, starts_of(table["length"]), out, name)
+        return values
+
+    def gather(
+        self,
+        table: DocumentTable,
+        starts: NDArray[Any],
+        out: NDArray[Any],
+        value: str | None = None,
+    ) -> None:
+        """Copy the tokens of `table[i]`, or a value, to `out[starts[i]:]`, each file in order."""
         order = np.lexsort((table["offset"], table["spill"]))
         spills, offsets, lengths = (table[name][order] for name in ("spill", "offset", "length"))
         starts = starts[order]
         cuts = [*np.flatnonzero(np.diff(spills, prepend=-1)).tolist(), len(order)]
         for first, stop in pairwise(cuts):
             run = slice(first, stop)
-            self._copy(spills[first], offsets[run], lengths[run], starts[run], out)
+            if place := self._places.get((int(spills[first]), value)):
+                self._copy(place, offsets[run], lengths[run], starts[run], out)
 
     def _copy(
         self,
-        spill: int,
+        place: tuple[str, int, int],
         offsets: NDArray[Any],
         lengths: NDArray[Any],
         starts: NDArray[Any],
         out: NDArray[Any],
     ) -> None:
-        (path, base), width = self._places[spill], self._spill_set.spills[spill].token_bytes
+        path, base, width = place
         spans = zip(*map(_ints, (base + offsets * width, starts, starts + lengths)), strict=True)
         with open(path, "rb", buffering=0) as file:
             descriptor, view, read = file.fileno(), out.data, 0

@@ -25,6 +25,7 @@ R_co = TypeVar("R_co", covariant=True)
 
 STARTED = "started.json"  # in the scratch folder for as long as its build is unfinished
 MARKER = ".done"  # the suffix of the file that holds a finished task's result
+_WORK_FORMAT = 2  # of spills and plans; work in another is done again
 
 
 class Work(Protocol[R_co]):
@@ -93,7 +94,7 @@ def run_once(
     marker, damaged = folders[0] / f"{name}{MARKER}", None
     try:
         stored = _unseal(marker.read())
-        if stored["after"] == after:
+        if stored["after"] == after and stored.get("format") == _WORK_FORMAT:
             files = [
                 WrittenFile(folders[folder] / path, *rest)
                 for folder, path, *rest in stored["files"]
@@ -111,7 +112,8 @@ def run_once(
     run_id = uuid.uuid4().hex
     listed = [[*_path_in(folders, f.location), f.size, f.checksum, f.version] for f in files]
     with marker.writing(durable=False) as file:  # a power cut costs no more than doing it again
-        file.write(_seal({"after": after, "run_id": run_id, "files": listed, "result": result}))
+        content = {"after": after, "run_id": run_id, "files": listed, "result": result}
+        file.write(_seal({"format": _WORK_FORMAT, **content}))
     return Finished(result=result, files=files, run_id=run_id, damaged=damaged)
 
 

@@ -162,6 +162,6 @@ class ShuffleTask(Task[ShuffleResult]):
         ):
             for first, stop in chunks(table["length"][order]):
                 documents = table[order[first:stop]]
-                writer.add(reader.end_to_end(documents), documents)
+                writer.add(reader.end_to_end(documents), documents, reader.values(documents))
             writer.cut_into_sections(np.bincount(section, minlength=self.route.sections))
         return ShuffleResult(spill=writer.spill, ledgers=selected.ledgers)
