@@ -5,8 +5,8 @@ A field's name matches whatever its case or surrounding blanks, and a space matc
 
 import reprlib
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from thdpack.packing.options import Choice
 from thdpack.pipelines.options import RowFormat, Targets
@@ -20,10 +20,27 @@ class SourceKind(Choice):
     TOKENS = "tokens"
     CHAT = "chat"
     PAIRS = "pairs"
+    PREFERENCE = "preference"
 
     @property
     def has_replies(self) -> bool:
-        return self in (SourceKind.CHAT, SourceKind.PAIRS)
+        return self in (SourceKind.CHAT, SourceKind.PAIRS, SourceKind.PREFERENCE)
+
+
+class PreferenceFields(NamedTuple):
+    """The fields of a preference row. Without a `prompt`, it is what both sides begin with."""
+
+    prompt: str | None
+    chosen: str
+    rejected: str
+
+
+class KeptField(NamedTuple):
+    """A field that travels to the batch as `name`. With two `columns`, each side has its own."""
+
+    name: str
+    columns: tuple[str, ...]
+    per_token: bool
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,6 +52,8 @@ class DetectedFormat:
     `template` if there is one, and `uses_date` says whether it writes today's date. `fields_named`
     says that the user chose the fields, and `system_field` and `loss_field` are those options'
     values. `ignored_keys` are the keys of messages and parts that `--ignore-fields` names.
+
+    With `preference`, a row is two documents, and `shape` is the row format of each.
     """
 
     kind: SourceKind
@@ -51,6 +70,28 @@ class DetectedFormat:
     system_field: str | None = None
     loss_field: str | None = None
     ignored_keys: tuple[str, ...] = ()
+    preference: PreferenceFields | None = None
+    kept: tuple[KeptField, ...] = ()
+
+    @property
+    def needed(self) -> int:
+        """How many of `fields` every row needs."""
+        if self.preference:
+            return 2 if self.preference.prompt is None else 3
+        return 2 if self.shape in (RowFormat.PAIRS, RowFormat.ALPACA) else 1
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """All that is read of a row: `fields`, and those that are kept."""
+        read = set(map(plain_name, self.fields))
+        kept = dict.fromkeys(column for field in self.kept for column in field.columns)
+        return (*self.fields, *(column for column in kept if plain_name(column) not in read))
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """For a build's key, which a feature that is not used must leave as it is."""
+        own = asdict(self).items()
+        return {key: value for key, value in own if value or key not in ("preference", "kept")}
 
 
 def plain_name(name: object) -> str:

@@ -1,7 +1,7 @@
 """Format detection for files: group a source's files by the row format of their first rows."""
 
 import datetime
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from thdpack.packing.errors import ThdpackError
@@ -50,7 +50,7 @@ class RowInput:
     @property
     def identity(self) -> object:
         stamps = [(self.label(file), file.size, file.stamp, file.quoted) for file in self.files]
-        known = self.name, self.config.index, self.overlong, asdict(self.detected), stamps
+        known = self.name, self.config.index, self.overlong, self.detected.identity, stamps
         return (*known, self.pinned_date) if self.pinned_date else known
 
     def label(self, file: InputFile) -> str:

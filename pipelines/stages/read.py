@@ -110,7 +110,7 @@ def _spool_large_parts(
 
 
 def _spool_task(job: Job, source: RowInput, part: Part, chunk_bytes: int) -> "SpoolTask":
-    fields = source.detected.fields
+    fields = source.detected.columns
     return SpoolTask(
         scratch=job.scratch,
         name=f"spool/{cache_key(part_identity(part), fields, chunk_bytes)}",
