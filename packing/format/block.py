@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from thdpack.packing.format.extras import Extras, extra_columns, pack_attributes
 from thdpack.packing.layout import Layout
-from thdpack.packing.pack import ORIGIN, Pack
+from thdpack.packing.pack import ORIGIN, Pack, real_token_mask
 
 TOKEN_TYPES = ("uint8", "uint16", "int32")
 _ORIGIN_COLUMNS = ORIGIN.names or ()
@@ -158,6 +158,15 @@ class Block:
         """[P, T]: the loss masks, one boolean a token."""
         bits = np.unpackbits(self.mask_bits, count=self.input_ids.size, bitorder="little")
         return bits.view(np.bool_).reshape(self.input_ids.shape)
+
+    def flattened(self) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """The ids and loss masks of all documents, end to end. Both are copies."""
+        if not self.has_trees:
+            real = real_token_mask(self.filled(), self.slots())
+            return self.input_ids.ravel()[real], self.loss_mask().ravel()[real]
+        packs = map(self.pack, range(len(self)))
+        ids = np.concatenate([pack.input_ids[pack.paths()] for pack in packs])
+        return ids, self.extras["document_mask"].values.copy()
 
     def lengths(self) -> NDArray[np.int64]:
         """[N]: the documents' lengths."""

@@ -1,7 +1,6 @@
 """Checksums: each file of a build is hashed as it is written, and checked when it is read."""
 
 import contextlib
-import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import IO, Any
 
+import pyarrow as pa
 import xxhash
 
 from thdpack.packing.errors import ThdpackError
@@ -110,21 +110,18 @@ def recording_writes() -> Iterator[list[WrittenFile]]:
         _written.reset(token)
 
 
-def read_checked(location: Location, stored: StoredFile) -> mmap.mmap | bytes:
+def read_checked(location: Location, stored: StoredFile) -> memoryview | bytes:
     """Map a local file or download a remote one, and check its size and checksum."""
     try:
         if (size := location.size()) != stored.bytes:
             fault = "is truncated" if size < stored.bytes else "is too long"
             raise ThdpackError(f"{location} {fault}: {size} bytes, not {stored.bytes}. {_REMEDY}")
-        data: mmap.mmap | bytes
+        data: memoryview | bytes
         if not size:  # pipes and devices have size 0 too, and reading one might never end
             data = b""
         elif location.is_local:
-            descriptor = os.open(location.path, os.O_RDONLY)
-            try:
-                data = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-            finally:
-                os.close(descriptor)
+            with pa.memory_map(location.path) as file:  # unlike `mmap`, it keeps no descriptor
+                data = memoryview(file.read_buffer()).cast("B").toreadonly()
         else:
             data = location.read()
     except FileNotFoundError:

@@ -34,7 +34,8 @@ def _checks(pack: Pack) -> Iterator[Check]:
         yield "a weight is not a finite number", not np.isfinite(pack.weights).all()
         yield "the weights are not 0 just where no target is", ((pack.weights != 0) ^ targets).any()
     if pack.groups is not None:
-        yield "a group's number is below -1", (pack.groups < NO_GROUP).any()
+        outside = (pack.groups < NO_GROUP) | (pack.groups >= documents)
+        yield "a group's number is out of range", outside.any()
         groups, origins = (values[pack.groups >= 0] for values in (pack.groups, pack.origins))
         _, firsts, group, sizes = np.unique_all(groups)
         rows = np.stack([origins["source"], rows_alone(origins["row"]), origins["copy"]], axis=1)

@@ -37,6 +37,11 @@ class Extras:
         """The oldest version that can hold them."""
         return 2 if self else 1
 
+    @property
+    def values(self) -> list[str]:
+        """The names of the columns of weights and kept fields."""
+        return [name for name, kind in self.columns().items() if kind == "float32"]
+
     def columns(self) -> dict[str, str]:
         """Each column's name and the type of its values, in a shard's order."""
         return {

@@ -63,6 +63,7 @@ class Spill:
     first_source: int = 0
     source_count: int = 1
     values: tuple[str, ...] = ()  # their names, in the order of their files
+    has_groups: bool = False
 
     @property
     def sources(self) -> range:
@@ -113,6 +114,8 @@ class SpillWriter:
 
     def _add_values(self, values: Values, count: int) -> None:
         for name in sorted(values.keys() - self._value_files.keys()):
+            if np.array_equal(values[name], absent_values(name, count), equal_nan=True):
+                continue
             file = self._create(_value_file(self._name, len(self._value_files)))
             self._value_files[name] = file
             for table in self._tables:  # the earlier documents have no such value
@@ -137,6 +140,7 @@ class SpillWriter:
             size=self.size,
             held_out=self._held_out,
             values=tuple(self._value_files),
+            has_groups=any(table["group_size"].any() for table in self._tables),
         )
 
 

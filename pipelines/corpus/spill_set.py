@@ -109,18 +109,19 @@ class TokenReader:
     """Copies documents' tokens and values out of a spill set's files."""
 
     def __init__(self, spill_set: SpillSet, places: _Places) -> None:
-        self._spill_set, self._places, self._values = spill_set, places, spill_set.values
+        self.token_bytes = spill_set.token_bytes
+        self._places, self._values = places, spill_set.values
 
     def end_to_end(self, table: DocumentTable) -> NDArray[Any]:
         count = table["length"].sum(dtype=np.int64)
-        tokens = np.empty(count, dtype=f"<u{self._spill_set.token_bytes}")
+        tokens = np.empty(count, dtype=f"<u{self.token_bytes}")
         self.gather(table, starts_of(table["length"]), tokens)
         return tokens
 
-    def values(self, table: DocumentTable) -> Values:
-        """The weights and kept fields that go with `end_to_end(table)`."""
+    def values(self, table: DocumentTable, names: Sequence[str] = ()) -> Values:
+        """The values that go with `end_to_end(table)`: all that the spills have, and `names`."""
         count = table["length"].sum(dtype=np.int64)
-        values = {name: absent_values(name, count) for name in self._values}
+        values = {name: absent_values(name, count) for name in (*names, *self._values)}
         for name, out in values.items():
             self.gather(table, starts_of(table["length"]), out, name)
         return values

@@ -1,8 +1,10 @@
 """A dataset's README.md. Its front matter lets `datasets` and the Hub find the shards."""
 
 import re
+from collections.abc import Iterator
 
 from thdpack.packing.errors import printable
+from thdpack.packing.format.extras import DOCUMENT_FIELD, TOKEN_FIELD
 from thdpack.packing.format.manifest import VALIDATION, Manifest
 from thdpack.pipelines.wording import percent, plural
 
@@ -53,17 +55,25 @@ Each record is one pack. `thdpack inspect`, `show`, `verify` and `train` take th
 | `cu_seqlens` | Running sum of the documents' real lengths, from 0 |
 | `cu_seqlens_padded` | Where each document starts in the pack, then the pack size |
 | `source`, `row`, `copy`, `piece`, `cut_target` | Where each document came from |
-
-Document `i` starts at `cu_seqlens_padded[i]` and has `cu_seqlens[i + 1] - cu_seqlens[i]` tokens.
+{extras}
+{boundaries}
 Find documents and padding by these boundaries, never by token values.
 """
+
+_DOCUMENTS = """\
+Document `i` starts at `cu_seqlens_padded[i]` and has `cu_seqlens[i + 1] - cu_seqlens[i]` tokens."""
+
+_TREES = """\
+Documents that begin alike are stored once as far as they agree, so `cu_seqlens` and
+`cu_seqlens_padded` bound whole trees. A token may attend only to its own segment and that
+segment's ancestors. For a trainer that cannot do that, flatten the trees with `thdpack build`."""
 
 
 def dataset_card(manifest: Manifest) -> str:
     totals = manifest.totals
     sources = [
         f"| {_code(source.name)} | {_code(source.kind)} | {source.ledger.stored_tokens:,} "
-        f"| {percent(source.ledger.stored_tokens, totals.real)} |"
+        f"| {percent(source.ledger.stored_tokens, totals.real + totals.shared)} |"
         for source in manifest.sources[:_MOST_SOURCES]
     ]
     if (more := len(manifest.sources) - _MOST_SOURCES) > 0:
@@ -77,7 +87,26 @@ def dataset_card(manifest: Manifest) -> str:
         full=percent(totals.real, totals.packs * manifest.layout.pack_size),
         tokenizer=_code(manifest.tokenizer.name) if manifest.tokenizer else "None",
         sources="\n".join(sources),
+        extras="".join(f"| {columns} | {meaning} |\n" for columns, meaning in _extras(manifest)),
+        boundaries=_TREES if manifest.extras.trees else _DOCUMENTS,
     )
+
+
+def _extras(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """The columns of format version 2 that the dataset has, and their meanings."""
+    extras = manifest.extras
+    if extras.trees:
+        yield "`segment_ends`, `segment_parent`", "The trees' unbranched runs; -1 marks a root"
+        yield "`leaf`, `length`", "Each document's last segment, and its length"
+        yield "`document_mask`", "The documents' own loss masks, end to end"
+    if extras.weights:
+        yield "`weight`", "The weight of each token of the documents, end to end"
+    if extras.groups:
+        yield "`group`", "Each document's group, such as a preference pair, or -1"
+    for name in extras.document_fields:
+        yield _code(DOCUMENT_FIELD + name), "A number for each document"
+    for name in extras.token_fields:
+        yield _code(TOKEN_FIELD + name), "A number for each token of the documents, end to end"
 
 
 def _code(text: str) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.format.checksums import ChecksumWriter, checksummed
+from thdpack.packing.format.extras import WEIGHT
 from thdpack.packing.format.ledger import Count, Ledger
 from thdpack.packing.format.manifest import Source, SourceFile
 from thdpack.packing.pack import stored_rows
@@ -24,7 +25,9 @@ from thdpack.pipelines.corpus.spill import (
     DOCUMENT,
     DocumentTable,
     Spill,
+    Values,
     count_targets,
+    starts_of,
     to_tokens,
     token_bytes_for,
     write_spill,
@@ -63,8 +66,9 @@ def tokenize(job: Job, inputs: Inputs, pack_size: int) -> Corpus:
         inputs.finder.check_unchanged()  # if a file changed, that is the cause to report
         raise
     inputs.finder.check_unchanged()
+    unpacked: dict[str, list[Spill]] = {}
     corpus = Corpus.join(
-        tokenized[source] if isinstance(source, RowInput) else unpack(job, source)
+        tokenized[source] if isinstance(source, RowInput) else unpack(job, source, unpacked)
         for source in inputs.sources
     )
     _report_remarks(job, [source.record for source in corpus.sources])
@@ -111,13 +115,15 @@ def _tasks(
     pack_size: int,
     input_bytes: int,
 ) -> list["TokenizeTask"]:
+    # Under a length band a long document may be no error. The selection then decides.
+    fails_early = source.overlong == Overlong.ERROR and source.config.options.max_length is None
     encoding = Encoding(
         detected=source.detected,
         tokenizer=tokenizer and tokenizer.for_tasks(),
         today=source.pinned_date or job.first_attempt.date,
         on_error=job.options.on_error,
         validation=job.options.validation,
-        max_length=pack_size if source.overlong == Overlong.ERROR else None,
+        max_length=pack_size if fails_early else None,
         input_bytes=input_bytes,
     )
     return [
@@ -309,8 +315,8 @@ class _Tokenizing:
         for first in batches:
             name = f"{self._task.name}.{len(result.spills)}"
             with write_spill(self._task.scratch, name, token_bytes) as writer:
-                for tokens, table in chain([first], batches):
-                    writer.add(tokens, table)
+                for documents in chain([first], batches):
+                    writer.add(*documents)
                     size = writer.size
                     if size.documents >= SPILL_SIZE.documents or size.tokens >= SPILL_SIZE.tokens:
                         break
@@ -318,7 +324,7 @@ class _Tokenizing:
         result.engines, result.warnings = sorted(self._encoder.engines), self._encoder.warnings
         return result
 
-    def _documents(self) -> Iterator[tuple[NDArray[Any], DocumentTable]]:
+    def _documents(self) -> Iterator[tuple[NDArray[Any], DocumentTable, Values]]:
         for batch in join_small(self._read()):
             for run in short_runs(batch) if self._each_turn else [range(len(batch.rows))]:
                 rows, encoded, places = self._encode(batch, run)
@@ -329,7 +335,7 @@ class _Tokenizing:
         """Each batch that has rows, and the number of its part."""
         for part, each in enumerate(self._task.portion):
             self._result.parts.append(counts := PartCounts())
-            for batch in read_part(each.part, self._encoding.detected.fields):
+            for batch in read_part(each.part, self._encoding.detected.columns):
                 place_of = functools.partial(_place_in_part, part, batch)
                 self._result.remarks.add_batch(batch.remarks, place_of)
                 counts.rows += len(batch.rows)
@@ -362,14 +368,14 @@ class _Tokenizing:
         """Whether each of the rows' documents goes to the validation split."""
         hashed = self._split_encoder.encode(rows) if self._split_encoder else encoded
         held_out = hold_out(hashed.ids, hashed.lengths, self._encoding.validation)
-        if self._each_turn:  # a conversation's documents follow its first
+        if self._each_turn or encoded.group_sizes is not None:  # all follow their row's first
             held_out = held_out[hashed.origins()[1] == 0][encoded.origins()[0]]
         return held_out
 
     def _keep_usable(
         self, encoded: Encoded, places: NDArray[np.int64], held_out: NDArray[np.bool_]
-    ) -> tuple[NDArray[Any], DocumentTable]:
-        """The tokens and table of all but the empty rows and the documents with no target."""
+    ) -> tuple[NDArray[Any], DocumentTable, Values]:
+        """The tokens, table and values of all documents that have a token and a target."""
         filled = encoded.lengths > 0
         self._drop("empty", Count(int((~filled).sum()) - len(encoded.errors)))
         self._result.vocab_size = max(self._result.vocab_size, int(encoded.ids.max(initial=0)) + 1)
@@ -385,11 +391,18 @@ class _Tokenizing:
             if encoded.loss_mask is not None:
                 lone = lone[encoded.loss_mask[np.cumsum(table["length"])[lone] - 1]]
             no_targets[lone] = False
+        if encoded.group_sizes is not None:  # a group needs all of its members
+            table["group_size"], rows = encoded.group_sizes[filled], rows[filled]
+            usable = np.bincount(rows, ~no_targets)[rows]
+            no_targets |= usable < table["group_size"]
+        values = _spilled_values(encoded, table)
         if no_targets.any():
             lengths = table["length"]
             self._drop("no_targets", Count(int(no_targets.sum()), int(lengths[no_targets].sum())))
-            tokens, table = tokens[np.repeat(~no_targets, lengths)], table[~no_targets]
-        return tokens, table
+            kept = np.repeat(~no_targets, lengths)
+            tokens, table = tokens[kept], table[~no_targets]
+            values = {name: own[kept] for name, own in values.items()}
+        return tokens, table, values
 
     def _drop(self, reason: str, count: Count) -> None:
         if count:
@@ -414,3 +427,14 @@ class _Tokenizing:
         place = batch.place_of(at)
         part = self._task.portion[place.file]
         return f"{part.label}, {place.unit} {lines_before(part.part) + place.line}"
+
+
+def _spilled_values(encoded: Encoded, table: DocumentTable) -> Values:
+    """The values, with a weight of 1 off the targets, so that equal documents have equal ones."""
+    if WEIGHT not in encoded.values:
+        return encoded.values
+    weights = encoded.values[WEIGHT].copy()
+    weights[starts_of(table["length"])] = 1
+    if encoded.loss_mask is not None:
+        weights[~encoded.loss_mask] = 1
+    return encoded.values | {WEIGHT: weights}

@@ -1,19 +1,24 @@
 """Read a packed dataset as a source, without tokenizing.
 
 One round of tasks copies the shards' pieces to spills. A second joins them into whole documents.
+Trees are flattened on the way.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.packing.dataset import Dataset
+from thdpack.packing.format.block import Block
+from thdpack.packing.format.extras import DOCUMENT_FIELD, GROUP, WEIGHT, Extras
 from thdpack.packing.format.ledger import Count, Ledger
 from thdpack.packing.format.manifest import Manifest, ShardFile, Source
 from thdpack.packing.format.shard import Shard
-from thdpack.packing.pack import real_token_mask, rows_alone
+from thdpack.packing.pack import rows_alone
 from thdpack.packing.storage import Location
+from thdpack.pipelines.corpus.groups import first_members, group_rows
 from thdpack.pipelines.corpus.hashing import hold_out
 from thdpack.pipelines.corpus.inheritance import held_out_fraction
 from thdpack.pipelines.corpus.partitions import PartitionLimit
@@ -22,6 +27,7 @@ from thdpack.pipelines.corpus.spill import (
     KEY,
     DocumentTable,
     Spill,
+    Values,
     count_targets,
     in_key_order,
     starts_of,
@@ -39,14 +45,23 @@ from thdpack.pipelines.stages.discover import PackedInput
 from thdpack.pipelines.stages.shuffle import Route, repartition
 
 
-def unpack(job: Job, packed: PackedInput) -> Corpus:
-    """The dataset's documents. Those of its validation split come along, and stay held out."""
+def unpack(job: Job, packed: PackedInput, unpacked: dict[str, list[Spill]]) -> Corpus:
+    """The dataset's documents. Those of its validation split come along, and stay held out.
+
+    `unpacked` keeps the spills, for a recipe that lists the dataset again with another length band.
+    """
     options, validation = job.options, packed.dataset.validation()
     datasets = [packed.dataset, validation] if validation else [packed.dataset]
     fingerprint = packed.dataset.manifest.fingerprint
     key = cache_key(fingerprint, packed.taken, options.validation, options.partition_documents)
-    job = job.with_prefix(f"unpack/{key}")
+    if key not in unpacked:
+        unpacked[key] = _spills(job.with_prefix(f"unpack/{key}"), packed, datasets)
+    sources = [_tokenized_source(packed, number, datasets) for number in packed.taken]
+    return Corpus(sources=sources, spills=unpacked[key])
 
+
+def _spills(job: Job, packed: PackedInput, datasets: list[Dataset]) -> list[Spill]:
+    options = job.options
     tasks = [task for dataset in datasets for task in _unpack_tasks(job, dataset, packed)]
     limit = PartitionLimit(documents=options.partition_documents)
     spill_sets = limit.spill_sets(job.scratch, job.run("Unpacking", tasks))
@@ -67,10 +82,7 @@ def unpack(job: Job, packed: PackedInput) -> Corpus:
         )
         for number, spill_set in enumerate(spill_sets)
     ]
-    return Corpus(
-        sources=[_tokenized_source(packed, number, datasets) for number in packed.taken],
-        spills=job.run("Joining", joins, "partitions"),
-    )
+    return job.run("Joining", joins, "partitions")
 
 
 def _is_cut_by_turn(source: Source) -> bool:
@@ -134,19 +146,46 @@ class UnpackTask(Task[Spill]):
         token_bytes = token_bytes_for(self.manifest.vocab_size, masked=masked)
         with write_spill(self.scratch, f"{self.name}.spill", token_bytes) as writer:
             for block in shard.blocks:
-                table, slots = np.zeros(len(block.origins), dtype=DOCUMENT), block.slots()
+                table = np.zeros(len(block.origins), dtype=DOCUMENT)
                 for name in KEY:
                     table[name] = block.origins[name]
                 table["source"] = np.array(self.new_numbers)[table["source"]]
                 table["length"], table["held_out"] = block.lengths(), self.held_out
-                loss_mask = block.loss_mask().ravel()
-                loss_mask[starts_of(slots)] = block.origins["cut_target"]
-                taken = table["source"] >= 0
-                real = real_token_mask(table["length"] * taken, slots)
-                ids = block.input_ids.ravel()[real]
-                tokens = to_tokens(ids, loss_mask[real] if token_bytes == 4 else None)
-                writer.add(tokens, table[taken])
+                table["group_size"] = _group_sizes(block)
+                ids, loss_mask = block.flattened()
+                loss_mask[starts_of(table["length"])] = block.origins["cut_target"]
+                tokens = to_tokens(ids, loss_mask if token_bytes == 4 else None)
+                values = _values(block, self.manifest.extras)
+                if not (taken := table["source"] >= 0).all():
+                    kept = np.repeat(taken, table["length"])
+                    tokens, table = tokens[kept], table[taken]
+                    values = {name: own[kept] for name, own in values.items()}
+                writer.add(tokens, table, values)
         return writer.spill
+
+
+def _group_sizes(block: Block) -> NDArray[Any] | int:
+    """For each document, the size of its group, or 0."""
+    if GROUP not in block.extras:
+        return 0
+    groups = block.extras[GROUP].values
+    # A group's number is below its pack's count of documents, so this numbers them in the block.
+    numbers = np.where(
+        groups < 0, 0, groups + np.repeat(block.bounds[:-1], np.diff(block.bounds)) + 1
+    )
+    sizes: NDArray[Any] = np.bincount(numbers)[numbers] * (groups >= 0)
+    return sizes
+
+
+def _values(block: Block, extras: Extras) -> Values:
+    """A block's weights and kept fields, as a spill holds them."""
+    values = {name: block.extras[name].values for name in extras.values}
+    for name in values:
+        if name.startswith(DOCUMENT_FIELD):
+            values[name] = np.repeat(values[name], block.lengths())
+    if extras.weights:
+        values[WEIGHT] = np.where(values[WEIGHT] == 0, np.float32(1), values[WEIGHT])
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +203,8 @@ class JoinTask(Task[Spill]):
 
     def run(self) -> Spill:
         pieces = in_key_order(self.spill_set.table())
+        if pieces["group_size"].any():  # a group's members must lie side by side
+            pieces = pieces[np.lexsort((pieces["copy"], group_rows(pieces), pieces["source"]))]
         bounds = np.append(np.flatnonzero(pieces["piece"] == 0), len(pieces))
         table = pieces[bounds[:-1]]
         table["length"] = np.add.reduceat(pieces["length"], bounds[:-1])
@@ -173,17 +214,20 @@ class JoinTask(Task[Spill]):
             write_spill(self.scratch, f"{self.name}.spill", self.spill_set.token_bytes) as writer,
         ):
             for first, stop in chunks(table["length"]):
-                tokens = reader.end_to_end(pieces[bounds[first] : bounds[stop]])
-                documents = table[first:stop]
+                own, documents = pieces[bounds[first] : bounds[stop]], table[first:stop]
+                tokens = reader.end_to_end(own)
                 documents["targets"] = count_targets(tokens, documents["length"])
                 documents["held_out"] |= hold_out(tokens, documents["length"], self.validation)
                 documents["held_out"] = table["held_out"][deciding[first:stop]]
-                writer.add(tokens, documents)
+                writer.add(tokens, documents, reader.values(own))
         return writer.spill
 
     def _deciding(self, table: DocumentTable) -> NDArray[np.intp]:
-        """For each document, the place of the one that decides its side: it, or an earlier turn."""
-        deciding = np.arange(len(table))
+        """For each document, the place of the one that decides its side.
+
+        That is itself, an earlier turn of its conversation, or the first member of its group.
+        """
+        deciding = first_members(table)
         for source in self.sources_by_turn:
             own = np.flatnonzero(table["source"] == source)
             rows = rows_alone(table["row"][own])

@@ -6,28 +6,20 @@ They are staged in the work folder, from which the commit publishes them.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from thdpack.packing.dataset import index_header
-from thdpack.packing.format.block import Block, slot_starts, token_type_for
+from thdpack.packing.format.block import token_type_for
 from thdpack.packing.format.checksums import StoredFile, checksummed
+from thdpack.packing.format.extras import DOCUMENT_FIELD, TOKEN_FIELD, WEIGHT, Extras, with_prefix
 from thdpack.packing.format.manifest import Manifest, ShardFile, Source
-from thdpack.packing.format.shard import BLOCK_TOKENS, write_shard
-from thdpack.packing.layout import Layout
-from thdpack.packing.pack import ORIGIN, real_token_mask
+from thdpack.packing.format.shard import write_shard
 from thdpack.packing.storage import Location
-from thdpack.pipelines.corpus.spill import KEY, NOT_TARGET, DocumentTable
-from thdpack.pipelines.corpus.spill_set import TokenReader
+from thdpack.pipelines.corpus.assembly import Assembler, slice_packs
 from thdpack.pipelines.corpus.vocabulary import Vocabulary
 from thdpack.pipelines.executors.job import Job
 from thdpack.pipelines.executors.task import Task
 from thdpack.pipelines.options import recorded
 from thdpack.pipelines.stages.plan import Planned, PlannedPartition
-
-_BLOCKS_A_GATHER = 4  # few enough that their memory is reused, which is faster than getting more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +34,13 @@ def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) ->
     """Stage a dataset in `work`. That is in the output's store, so publishing moves no data."""
     vocabulary = vocabulary.covering(planned.mixture.corpus)
     totals = planned.totals
-    results = job.run("Writing", list(_write_tasks(job, planned, vocabulary, work)))
+    assembler = Assembler(
+        layout=planned.layout,
+        token_type=token_type_for(vocabulary.size),
+        pad_id=vocabulary.pad_id,
+        extras=_extras(planned),
+    )
+    results = job.run("Writing", list(_write_tasks(job, planned, assembler, work)))
     shards = [shard for result in results for shard in result.shards]
     files = {shard.file: work / _staged_shard(job.prefix, n) for n, shard in enumerate(shards)}
 
@@ -62,8 +60,10 @@ def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) ->
         stored = stage("tokenizer", ".json", [vocabulary.tokenizer_json.encode()])
         tokenizer = replace(tokenizer, stored=stored)
     manifest = Manifest(
+        format_version=assembler.extras.format_version,
         layout=planned.layout,
-        token_type=token_type_for(vocabulary.size),
+        extras=assembler.extras,
+        token_type=assembler.token_type,
         vocab_size=vocabulary.size,
         pad_id=vocabulary.pad_id,
         tokenizer=tokenizer,
@@ -77,6 +77,18 @@ def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) ->
     return Staged(manifest=manifest, files=files)
 
 
+def _extras(planned: Planned) -> Extras:
+    spills = planned.mixture.corpus.spills
+    values = dict.fromkeys(sorted({name for spill in spills for name in spill.values}))
+    return Extras(
+        trees=planned.totals.shared > 0,
+        weights=WEIGHT in values,
+        groups=any(spill.has_groups for spill in spills),
+        document_fields=tuple(with_prefix(DOCUMENT_FIELD, values)),
+        token_fields=tuple(with_prefix(TOKEN_FIELD, values)),
+    )
+
+
 def _source_records(planned: Planned) -> list[Source]:
     sources, rules = planned.mixture.corpus.sources, planned.mixture.selection.rules
     return [
@@ -86,7 +98,7 @@ def _source_records(planned: Planned) -> list[Source]:
 
 
 def _write_tasks(
-    job: Job, planned: Planned, vocabulary: Vocabulary, work: Location
+    job: Job, planned: Planned, assembler: Assembler, work: Location
 ) -> Iterator["WriteTask"]:
     """A task for each shard; or for each partition, if its tokens have to be downloaded first."""
     pack_size, first_shard = planned.layout.pack_size, 0
@@ -105,9 +117,7 @@ def _write_tasks(
                 first_shard=first_shard,
                 work=work,
                 prefix=job.prefix,
-                layout=planned.layout,
-                token_type=token_type_for(vocabulary.size),
-                pad_id=vocabulary.pad_id,
+                assembler=assembler,
             )
             first_shard += len(cuts) - 1
 
@@ -129,9 +139,7 @@ class WriteTask(Task[WriteResult]):
     first_shard: int
     work: Location
     prefix: str  # begins the staged shards' paths in `work`
-    layout: Layout
-    token_type: str
-    pad_id: int
+    assembler: Assembler
 
     @property
     def folders(self) -> list[Location]:
@@ -145,73 +153,19 @@ class WriteTask(Task[WriteResult]):
             checksummed(self.scratch / index) as index_file,
         ):
             for number, (first, stop) in enumerate(pairwise(self.cuts), self.first_shard):
-                packs = _slice_packs(table, bounds, first - self.cuts[0], stop - self.cuts[0])
+                packs = slice_packs(table, bounds, first - self.cuts[0], stop - self.cuts[0])
                 shard, index_part = write_shard(
                     self.work / _staged_shard(self.prefix, number),
                     number,
-                    self._blocks(reader, *packs),
-                    pack_size=self.layout.pack_size,
-                    token_type=self.token_type,
+                    self.assembler.blocks(reader, *packs),
+                    pack_size=self.assembler.layout.pack_size,
+                    token_type=self.assembler.token_type,
+                    extras=self.assembler.extras,
                 )
                 shards.append(shard)
                 index_file.write(index_part.tobytes())
         return WriteResult(shards=shards, index=index)
 
-    def _blocks(
-        self, reader: TokenReader, table: DocumentTable, bounds: NDArray[Any]
-    ) -> Iterator[Block]:
-        size = self.layout.pack_size
-        width = max(self.partition.spill_set.token_bytes, np.dtype(self.token_type).itemsize)
-        step = max(1, BLOCK_TOKENS // size)
-        for _, pieces, own_bounds in _runs_of_packs(table, bounds, _BLOCKS_A_GATHER * step):
-            tokens = np.full((len(own_bounds) - 1, size), self.pad_id, dtype=f"<u{width}")
-            reader.gather(pieces, self._starts(pieces, own_bounds), tokens.ravel())
-            for first, block_pieces, block_bounds in _runs_of_packs(pieces, own_bounds, step):
-                yield self._block(tokens[first : first + step], block_pieces, block_bounds)
-
-    def _block(self, tokens: NDArray[Any], table: DocumentTable, bounds: NDArray[Any]) -> Block:
-        starts = self._starts(table, bounds)
-        loss_mask = real_token_mask(table["length"], np.diff(starts, append=tokens.size))
-        if tokens.itemsize == 4:
-            if tokens.max() >= NOT_TARGET:
-                loss_mask &= tokens.ravel() < NOT_TARGET
-                tokens &= ~NOT_TARGET
-            tokens = tokens.view("<i4")
-        origins = np.empty(len(table), dtype=ORIGIN)
-        for name in KEY:
-            origins[name] = table[name]
-        origins["cut_target"] = loss_mask[starts] & (table["piece"] > 0)
-        loss_mask[starts] = False
-        return Block.assemble(
-            input_ids=tokens.astype(self.token_type, copy=False),
-            loss_mask=loss_mask.reshape(tokens.shape),
-            bounds=bounds,
-            lengths=table["length"],
-            origins=origins,
-            layout=self.layout,
-        )
-
-    def _starts(self, table: DocumentTable, bounds: NDArray[Any]) -> NDArray[np.int64]:
-        """Where each piece starts if the packs lie end to end."""
-        pack = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-        return pack * self.layout.pack_size + slot_starts(table["length"], bounds, self.layout)
-
 
 def _staged_shard(prefix: str, number: int) -> str:
     return f"{prefix}.{number}.shard"
-
-
-def _runs_of_packs(
-    table: DocumentTable, bounds: NDArray[Any], step: int
-) -> Iterator[tuple[int, DocumentTable, NDArray[Any]]]:
-    """Each run of `step` packs: the number of its first pack, its pieces and its bounds."""
-    packs = len(bounds) - 1
-    for first in range(0, packs, step):
-        yield first, *_slice_packs(table, bounds, first, min(first + step, packs))
-
-
-def _slice_packs(
-    table: DocumentTable, bounds: NDArray[Any], first: int, stop: int
-) -> tuple[DocumentTable, NDArray[Any]]:
-    """The pieces and bounds of packs `first` to `stop`."""
-    return table[bounds[first] : bounds[stop]], bounds[first : stop + 1] - bounds[first]

@@ -118,7 +118,7 @@ def test_an_open_dataset_can_go_to_a_worker(make_dataset):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=2), "format version 2.*Upgrade thdpack"),
+        (lambda m: m.update(format_version=3), "format version 3.*Upgrade thdpack"),
         (lambda m: m["shards"][0].update(file="../secret.arrow"), "outside the dataset's folder"),
         (lambda m: m["shards"][0].update(file="/etc/hosts"), "outside the dataset's folder"),
         (lambda m: m["index"].update(file="s3://other/index.npy"), "outside the dataset's folder"),
