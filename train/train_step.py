@@ -1,46 +1,96 @@
 """One optimizer step, and one pass of evaluation.
 
-Each pack's summed loss is divided by the targets of the whole step, which the loader knows in
-advance, and gradients are summed. So the result is the mean over the step's targets, however
-they are spread over ranks and packs. The host first waits for the device after it has queued the
-whole step.
+Each pack's summed loss is divided by the targets of the whole step, or by its documents, and
+gradients are summed. So the result is the step's mean, however its packs are spread over the ranks.
+The host first waits for the device after it has queued the whole step.
 """
 
 import resource
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from thdpack.train.data.loader import Step
 from thdpack.train.model.compiling import explain_compile_errors
-from thdpack.train.model.packed_model import LocalPack, PackedModel
+from thdpack.train.model.packed_model import LocalPack, PackedModel, PackSums
+from thdpack.train.model.scoring import document_tokens, documents_with_targets, upload
 from thdpack.train.prefetch import Prefetcher
+
+
+class _SourceSums:
+    """This rank's share of each source's loss, and of what that is a mean over.
+
+    Dataset d's sources are numbered from `first_sources[d]`. The last entry is the number of all.
+    """
+
+    def __init__(self, first_sources: Sequence[int], device: torch.device) -> None:
+        self._first_sources = first_sources
+        self._loss = torch.zeros(first_sources[-1], dtype=torch.float64, device=device)
+        self._counts = np.zeros((2, first_sources[-1]))
+
+    def add(self, pack: LocalPack, sums: PackSums) -> None:
+        scoring = pack.scoring
+        first = self._first_sources[pack.local.batch.dataset]
+        own = slice(first, first + scoring.counts.shape[1])
+        self._counts[:, own] += scoring.counts
+        scoring.add_by_source(self._loss[own], sums.loss.detach(), sums.losses)
+
+    def shares(self) -> dict[str, torch.Tensor]:
+        targets, count = upload(torch.from_numpy(self._counts), self._loss.device)
+        return {"source_loss": self._loss, "source_count": count, "source_targets": targets}
 
 
 @explain_compile_errors()
 def accumulate(
-    model: PackedModel, step: Step, packs: Iterable[LocalPack]
+    model: PackedModel,
+    step: Step,
+    packs: Iterable[LocalPack],
+    first_sources: Sequence[int] = (0, 64),
 ) -> dict[str, torch.Tensor]:
     """Queue each pack's forward and backward pass. Returns this rank's share of the results."""
+    device = model.context_parallel.device
+    count, tokens = _divisors(model, step)
+    by_source, flops = _SourceSums(first_sources, device), 0.0
     shares: dict[str, torch.Tensor] = {}
     for pack in packs:
         sums = model(pack)
-        parts = {"loss": sums.loss / max(step.target_tokens, 1)}
-        parts["flops"] = torch.full_like(sums.loss, pack.flops, dtype=torch.float64)
-        objective = parts["loss"]
+        objective = sums.loss / count
         if model.router is not None and sums.router_loss is not None:
-            parts["router_loss"] = sums.router_loss / max(step.real_tokens, 1)
-            parts["expert_tokens"] = sums.expert_tokens
-            objective = objective + model.router.loss_coefficient * parts["router_loss"]
+            router_loss = sums.router_loss / tokens
+            objective = objective + model.router.loss_coefficient * router_loss
+            parts = {"router_loss": router_loss, "expert_tokens": sums.expert_tokens}
+            shares = {name: shares.get(name, 0) + x.detach().double() for name, x in parts.items()}
         objective.backward()
-        shares = {
-            name: shares.get(name, 0) + part.detach().double() for name, part in parts.items()
-        }
+        by_source.add(pack, sums)
+        flops += pack.flops
+    shares |= by_source.shares()
+    shares["loss"] = shares["source_loss"].sum() / count
+    shares["flops"] = torch.full_like(shares["loss"], flops)
     return shares
+
+
+def _divisors(model: PackedModel, step: Step) -> tuple[torch.Tensor | int, torch.Tensor | int]:
+    """What the whole step's loss is a mean over, and what its router's loss is.
+
+    The index has neither the documents with a target nor the tokens that trees share. So each CP
+    group counts its own packs', and the sums over the groups stay on the device.
+    """
+    targets, group = max(step.target_tokens, 1), model.context_parallel
+    if not model.by_document and model.router is None:
+        return targets, 1
+    documents = sum(map(documents_with_targets, step.batches)) if model.by_document else 0
+    tokens = sum(map(document_tokens, step.batches))
+    if group.size == dist.get_world_size():
+        return max(documents, 1) if model.by_document else targets, max(tokens, 1)
+    totals = upload(torch.tensor([documents, tokens]), group.device)
+    dist.all_reduce(totals)
+    totals = (totals // group.size).clamp(min=1)
+    return totals[0] if model.by_document else targets, totals[1]
 
 
 def sum_over_ranks(shares: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -78,17 +128,23 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 @explain_compile_errors()
 @torch.no_grad()
-def evaluate(model: PackedModel, prefetcher: Prefetcher, device: torch.device) -> dict[str, float]:
-    """The mean loss over all targets in the prefetcher's steps."""
-    loss, targets = torch.zeros((), dtype=torch.float64, device=device), 0
+def evaluation_sums(
+    model: PackedModel, prefetcher: Prefetcher, device: torch.device, first_sources: Sequence[int]
+) -> dict[str, torch.Tensor]:
+    """Each source's summed loss and counts, over the prefetcher's steps and over all ranks."""
+    by_source = _SourceSums(first_sources, device)
     model.eval()
-    for step, packs in prefetcher:
-        targets += step.target_tokens
+    for _, packs in prefetcher:
         for pack in packs:
-            loss += model(pack).loss
+            by_source.add(pack, model(pack))
     model.train()
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # some stay whole for a backward pass, and none will come
-    total = sum_over_ranks({"loss": loss})["loss"].item()
-    return {"eval_loss": total / max(targets, 1), "eval_target_tokens": targets}
+    return sum_over_ranks(by_source.shares())
+
+
+def evaluate(model: PackedModel, prefetcher: Prefetcher, device: torch.device) -> dict[str, float]:
+    sums = evaluation_sums(model, prefetcher, device, (0, 64))
+    loss, count, targets = (each.sum().item() for each in sums.values())
+    return {"eval_loss": loss / max(count, 1), "eval_target_tokens": int(targets)}

@@ -1,7 +1,8 @@
 """Expert statistics and the load-balancing loss of a mixture of experts, over real tokens only.
 
 The loss is the one that transformers uses: the Switch Transformer's, pooled over the layers. It is
-computed for each whole pack, so that it does not depend on the number of ranks.
+computed for each whole pack, so that it does not depend on the number of ranks. A shared token
+counts once for each document that holds it.
 
 That loss takes each token's experts to be those with the highest logits. A router with a bias
 sends it to others, so the statistics count the indices that each layer's experts were given.
@@ -49,18 +50,20 @@ class Router:
     def measure(
         self,
         logits: Sequence[torch.Tensor],
-        real_mask: torch.Tensor,
+        document_counts: torch.Tensor,
         pack_tokens: int,
         cp_group: dist.ProcessGroup | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's share of the pack's loss (times `pack_tokens`), and its tokens per expert.
 
-        `logits` has one [T_local, experts] for each routed layer; the counts are int64
-        [layers, experts]. Summed over the CP ranks, both are the whole pack's.
+        `logits` has one [T_local, experts] for each routed layer, and `document_counts` says how
+        many documents hold each position. The result's counts are int64 [layers, experts]. Summed
+        over the CP ranks, both are the whole pack's.
         """
         layers, experts = len(logits), logits[0].shape[-1]
-        real = real_mask[:, None]
-        votes = real.long().expand(-1, self.top_k).flatten()
+        held = document_counts[:, None]
+        real = held.bool()
+        votes = held.long().expand(-1, self.top_k).flatten()
         counts = votes.new_zeros(layers, experts)
         probability = real.new_zeros(experts, dtype=torch.float32)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.loss_coefficient > 0):
@@ -69,7 +72,7 @@ class Router:
                 scores = scores.softmax(-1, dtype=torch.float32)
                 chosen = scores.detach().topk(self.top_k).indices
                 counts[layer].scatter_add_(0, chosen.flatten(), votes)
-                probability = probability + (scores * real).sum(0)
+                probability = probability + (scores * held).sum(0)
         pack_counts = counts.sum(0)
         if cp_group is not None:
             dist.all_reduce(pack_counts, group=cp_group)
