@@ -1,7 +1,6 @@
 """Checksums: each file of a build is hashed as it is written, and checked when it is read."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
