@@ -1,7 +1,7 @@
 """`build`, `plan` and `open`: the command line's work as functions."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from thdpack.packing.dataset import Dataset
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from thdpack.pipelines.driver.compare_layouts import LayoutCost
 
 StrPath = str | os.PathLike[str]
-Sources = StrPath | Dataset | Iterable[Any]
+Sources = StrPath | Dataset | Mapping[str, Any] | Iterable[Any]
 
 
 def build(
@@ -30,7 +30,8 @@ def build(
     """Tokenize and pack `sources` into the folder or URL `out`, and return the open dataset.
 
     `sources` is what the command line takes, or a `datasets.Dataset`, an `IterableDataset` or any
-    iterable of rows. A list of strings is a list of paths, and a list of dicts is rows.
+    iterable of rows. A list of strings is a list of paths, and a list of dicts is rows. A dict is
+    a recipe, in which a source may have `rows` in place of a `path`.
     `options` are the other flags of `thdpack build`, with underscores: `text_field="body"`.
     """
     from thdpack.pipelines.config.request import make_request

@@ -16,6 +16,8 @@ from thdpack.packing.options import Choice, check_options, option
 _COUNT = re.compile(r"((?:\d{1,3}(?:[,\s]\d{3})+|\d+)(?:\.\d*)?(?:e\+?\d\d?)?)\s?([kmbgt]?)")
 _SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12, "": 1}
 
+FIELD_LISTS = ("ignore_fields", "keep_fields")  # names with commas between them, or a list
+
 # The first manifests list these options whatever their values, so all manifests must.
 _ALWAYS_RECORDED = {
     *("targets", "tokenizer", "seed", "pad_id", "on_error", "tokens", "validation"),
@@ -124,6 +126,12 @@ class SourceOptions:
     overlong: Overlong | None = option(
         "For a document longer than a pack. [default: split; drop for chat and pairs]"
     )
+    min_length: int | None = option(
+        "Take only documents of at least N tokens.", least=1, most=2**31 - 1, metavar="N"
+    )
+    max_length: int | None = option(
+        "Take only documents of at most N tokens.", least=1, most=2**31 - 1, metavar="N"
+    )
     csv_quoting: CsvQuoting = option(
         "With `none`, quotes in CSV and TSV files are only text.", default=CsvQuoting.STANDARD
     )
@@ -134,6 +142,14 @@ class SourceOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
+        for name in FIELD_LISTS:
+            if isinstance(listed := getattr(self, name), list | tuple):
+                object.__setattr__(self, name, ",".join(map(str, listed)) or None)
+        if self.min_length and self.max_length and self.min_length > self.max_length:
+            raise ThdpackError(
+                f"--min-length {self.min_length} is above --max-length {self.max_length}, so no "
+                "document could be taken. Lower the first, or raise the second."
+            )
         if self.template_date is not None:
             object.__setattr__(self, "template_date", _iso_date(self.template_date))
         if (self.prompt_field is None) != (self.completion_field is None):
@@ -183,6 +199,9 @@ class DatasetOptions:
     )
     validation: float = option(
         "Hold out this share of the documents, in DIR/validation.", default=0.0, metavar="FRACTION"
+    )
+    deduplicate: bool = option(
+        "Drop exact duplicates of earlier documents, across all sources.", default=False
     )
     share_prefixes: bool = option(
         "Store and compute the common prefix of documents once a pack. For magi and torch.",

@@ -1,11 +1,14 @@
 """One source of a build, as a command line, a call or a recipe gives it."""
 
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from thdpack.packing.errors import ThdpackError
+from thdpack.packing.storage import Location
+from thdpack.pipelines.config.band import LengthBand
 from thdpack.pipelines.options import SourceOptions
 from thdpack.pipelines.sources import is_hub_name
 
@@ -31,6 +34,23 @@ class SourceConfig:
                 raise ThdpackError(f"{self.name} has a {key} of {value}. Give a number above 0.")
 
     @property
+    def band(self) -> LengthBand:
+        return LengthBand(self.options.min_length, self.options.max_length)
+
+    @property
     def is_stream(self) -> bool:
         """Whether its rows can only be read from the start, by one process."""
         return self.path is None or is_hub_name(self.path)
+
+
+def path_as_text(value: Any) -> Any:
+    """A path object or an open dataset becomes its path. Any other value stays as it is."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    location = getattr(value, "location", None)
+    return location.url if isinstance(location, Location) else value
+
+
+def name_of_rows(rows: object, index: int) -> str:
+    """What reports call rows from Python that are the source at this index."""
+    return f"{type(rows).__name__} {index + 1}"

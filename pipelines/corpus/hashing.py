@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from thdpack.pipelines.corpus.groups import group_rows
 from thdpack.pipelines.corpus.spill import NOT_TARGET, DocumentTable, starts_of
 
 
@@ -17,10 +18,14 @@ def derive_seed(seed: int, purpose: str) -> int:
 def hash_documents(
     table: DocumentTable, columns: Sequence[str], seed: int, buckets: int
 ) -> NDArray[np.int64]:
-    """A bucket for each document. Each column is folded in with SplitMix64's mixing function."""
+    """A bucket for each document, and the same one for all members of a group.
+
+    Each column is folded in with SplitMix64's mixing function.
+    """
     state = np.full(len(table), seed, dtype=np.uint64)
     for column in columns:
-        state += table[column].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        values = group_rows(table) if column == "row" else table[column]
+        state += values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         state ^= state >> np.uint64(31)

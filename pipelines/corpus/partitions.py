@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from thdpack.packing.format.ledger import Count
+from thdpack.packing.pack import row_and_document
 from thdpack.packing.storage import Location
 from thdpack.pipelines.corpus.spill import Spill
 from thdpack.pipelines.corpus.spill_set import SpillSet
@@ -37,7 +38,9 @@ class PartitionLimit:
         for spill in spills:
             own_repeats, documents = max(repeats_of(spill), 1), spill.size.documents
             if (slices := min(math.ceil(own_repeats * self._fill(spill.size)), documents)) > 1:
-                spans = pairwise(documents * k // slices for k in range(slices + 1))
+                even = (documents * k // slices for k in range(1, slices))
+                cuts = {0, documents, *(_before_group(scratch, spill, at) for at in even)}
+                spans = pairwise(sorted(cuts))
                 sets += [SpillSet(scratch=scratch, spills=[spill], documents=s) for s in spans]
                 continue
             if group and max(repeats, own_repeats) * self._fill(size + spill.size) > 1:
@@ -51,3 +54,12 @@ class PartitionLimit:
         """How many partitions these documents fill."""
         pieces = size.documents + (size.tokens / self.pack_size if self.pack_size else 0)
         return max(pieces / self.documents, size.tokens / PARTITION_TOKENS)
+
+
+def _before_group(scratch: Location, spill: Spill, cut: int) -> int:
+    """A cut between documents, moved back if it parts a group. Members lie side by side."""
+    if not spill.has_groups:
+        return cut
+    (document,) = spill.read_table(scratch, cut, cut + 1)
+    _, member = row_and_document(int(document["row"]))
+    return min(max(cut - member, 0), cut) if document["group_size"] else cut

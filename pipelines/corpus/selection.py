@@ -3,9 +3,11 @@
 In order, it takes one side of the validation split, applies the overlong policy, repeats or samples
 for the mixture, and splits. Every document is entered in its source's ledger on the way. Only
 tables are read, unless a document with a loss mask has to be cut.
+
+A group is taken or left out as a whole. It is overlong if its members' slots do not fit one pack.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +17,8 @@ from numpy.typing import NDArray
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.format.ledger import Count, Ledger
 from thdpack.packing.pack import row_and_document
+from thdpack.pipelines.config.band import LengthBand
+from thdpack.pipelines.corpus.groups import find_groups, over_groups
 from thdpack.pipelines.corpus.hashing import derive_seed, hash_documents
 from thdpack.pipelines.corpus.spill import DocumentTable, count_targets
 from thdpack.pipelines.options import Overlong
@@ -57,6 +61,8 @@ class Selection:
     pack_size: int
     seed: int
     validation: bool = False  # which side of the split to take
+    alignment: int = 1  # this and the limit matter only to groups
+    document_limit: int | None = None
 
     def eligible(self, documents: Documents) -> "Selected":
         """The documents that a mixture may draw from. None has been cut yet."""
@@ -68,18 +74,21 @@ class Selection:
             selected.drop("held_out", selected.table["held_out"])
         distinct = self._rule_values("distinct", selected.table)
         selected.drop("earlier_repeat", distinct & (selected.table["copy"] > 0))
-        for document in selected.table[self._overlong(selected.table, Overlong.ERROR)][:1]:
-            row = row_name(*row_and_document(int(document["row"])))
-            where = f"{self.rules[document['source']].name}, {row}"
-            raise ThdpackError(f"{where}: {too_long(document['length'], self.pack_size)}")
+        self._refuse_overlong(selected.table)
         selected.drop("overlong", self._overlong(selected.table, Overlong.DROP))
-        table = selected.table
-        truncated = self._overlong(table, Overlong.TRUNCATE)
-        masked = table["targets"] < table["length"] - 1
+        if (grouped := selected.table["group_size"] > 0).any():  # which cannot be split
+            selected.drop(
+                "overlong_group", grouped & self._overlong(selected.table, Overlong.SPLIT)
+            )
+        table, lengths = selected.table, self.usable_lengths(selected.table)
+        truncated = lengths < table["length"]
+        masked = (table["targets"] < table["length"] - 1) & (lengths > 0)
         for at in np.flatnonzero(truncated & masked):
-            table["targets"][at] = self._piece_targets(documents, table[at])[0]
-        table["targets"][truncated & ~masked] = self.pack_size - 1
-        selected.drop("no_targets", truncated & (table["targets"] == 0))
+            tokens = documents.read_document(table[at])[: lengths[at]]
+            table["targets"][at] = count_targets(tokens, lengths[at : at + 1])[0]
+        table["targets"][truncated & ~masked] = np.maximum(lengths[truncated & ~masked] - 1, 0)
+        if (emptied := truncated & (table["targets"] == 0)).any():
+            selected.drop("no_targets", over_groups(np.logical_or, emptied, table))
         return selected
 
     def pieces(self, documents: Documents) -> "Selected":
@@ -102,11 +111,47 @@ class Selection:
 
     def usable_lengths(self, table: DocumentTable) -> NDArray[np.int32]:
         """Each document's length once it is truncated, if its source asks for that."""
-        return np.where(self._overlong(table, Overlong.TRUNCATE), self.pack_size, table["length"])
+        overlong = self._overlong(table, Overlong.TRUNCATE)
+        lengths = np.where(overlong, self.pack_size, table["length"])
+        if len(places := np.flatnonzero(overlong & (table["group_size"] > 0))):
+            members, sizes = find_groups(table[places])
+            for group in np.split(places[members], np.cumsum(sizes)[:-1]):
+                lengths[group] = self._cut_to_fit(table["length"][group])
+        return lengths
 
     def sampling_hashes(self, table: DocumentTable) -> NDArray[np.int64]:
         seed = derive_seed(self.seed, "mixture")
         return hash_documents(table, ("source", "row", "copy"), seed, SAMPLING_HASHES)
+
+    def _cut_to_fit(self, lengths: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The lengths of a group's members, with the longest cut to one length at which all fit."""
+        room, waiting = self.pack_size, sorted(self._slots(lengths).tolist())
+        while waiting[0] * len(waiting) <= room:
+            room -= waiting.pop(0)
+        most: int = room // len(waiting) // self.alignment * self.alignment
+        return np.minimum(lengths, most)
+
+    def _refuse_overlong(self, table: DocumentTable) -> None:
+        """Raise for a group of too many documents, or for what is overlong under `error`."""
+        limit = self.document_limit or np.inf
+        refused = (table["group_size"] > limit) | self._overlong(table, Overlong.ERROR)
+        for at in np.flatnonzero(refused)[:1]:
+            source, stored, length, size = table[["source", "row", "length", "group_size"]][
+                at
+            ].item()
+            row, document = row_and_document(stored)
+            where = f"{self.rules[source].name}, {row_name(row, 0 if size else document)}"
+            fault = f"its {size} documents stay in one pack, and "
+            if not size:
+                fault = too_long(length, self.pack_size)
+            elif size > limit:
+                fault += f"--max-documents is {limit}. Raise it."
+            else:
+                fault += (
+                    f"need {self._positions(table)[at]} positions. --pack-size is "
+                    f"{self.pack_size}. Raise it, or choose --overlong truncate or drop."
+                )
+            raise ThdpackError(f"{where}: {fault}")
 
     def _split(
         self, documents: Documents, table: DocumentTable
@@ -136,8 +181,17 @@ class Selection:
         applies = np.array([rule.overlong == policy for rule in self.rules])
         if not applies.any():
             return np.zeros(len(table), dtype=np.bool_)
-        found: NDArray[np.bool_] = applies[table["source"]] & (table["length"] > self.pack_size)
+        too_many = self._positions(table) > self.pack_size
+        found: NDArray[np.bool_] = applies[table["source"]] & too_many
         return found
+
+    def _positions(self, table: DocumentTable) -> NDArray[np.int64]:
+        """For each document, the positions that it needs, together with the rest of its group."""
+        return over_groups(np.add, self._slots(table["length"]), table)
+
+    def _slots(self, lengths: NDArray[np.int32]) -> NDArray[np.int64]:
+        slots = lengths.astype(np.int64)
+        return slots if self.alignment == 1 else -(-slots // self.alignment) * self.alignment
 
     def _copies(self, table: DocumentTable) -> NDArray[np.int64]:
         copies = self._rule_values("copies", table)
@@ -162,6 +216,13 @@ class Selected:
             for source, count in self._counts(which, None):
                 self.ledgers[source] += Ledger(dropped={reason: count})
             self.table = self.table[~which]
+
+    def drop_all(self, by_reason: Mapping[str, NDArray[np.bool_]]) -> None:
+        """Drop each document under the first reason that holds for it."""
+        left = np.ones(len(self.table), dtype=np.bool_)
+        for reason, which in by_reason.items():
+            self.drop(reason, which[left])
+            left &= ~which
 
     def count(
         self,
@@ -188,6 +249,11 @@ class Selected:
 def add_ledgers(by_task: Iterable[Sequence[Ledger]]) -> list[Ledger]:
     """Each source's ledger, summed over the tasks that selected."""
     return [sum(of_source, Ledger()) for of_source in zip(*filter(None, by_task), strict=True)]
+
+
+def outside_band(table: DocumentTable, band: LengthBand) -> dict[str, NDArray[np.bool_]]:
+    """Which documents are not in the band, by reason. A group has the length of its longest."""
+    return band.outside(over_groups(np.maximum, table["length"], table))
 
 
 def too_long(length: int, pack_size: int) -> str:

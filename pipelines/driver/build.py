@@ -22,6 +22,7 @@ from thdpack.pipelines.driver.existing import check_same_build, is_intact, open_
 from thdpack.pipelines.driver.recovery import Workspace, open_workspace, run_checked
 from thdpack.pipelines.executors.job import Job, open_job
 from thdpack.pipelines.executors.task import cache_key
+from thdpack.pipelines.stages.choose import choose
 from thdpack.pipelines.stages.discover import Inputs, discover
 from thdpack.pipelines.stages.mix import mix
 from thdpack.pipelines.stages.plan import Planned, plan
@@ -32,7 +33,11 @@ from thdpack.pipelines.stages.write import Staged, write
 _REMEDIES = {
     "not_sampled": "Raise --tokens, or the recipe's amounts.",
     "overlong": "Raise --pack-size, or choose another --overlong.",
+    "overlong_group": "A group, such as a preference pair, stays in one pack and cannot be split. "
+    "Raise --pack-size, or choose --overlong truncate.",
     "held_out": "Lower --validation.",
+    "below_min_length": "Widen the length band: --min-length and --max-length count tokens.",
+    "above_max_length": "Raise --max-length, which counts tokens.",
     "no_targets": "Check that the rows have replies, that no loss flag switches them all off, and "
     "that the chat template writes them.",
 }
@@ -69,9 +74,9 @@ def _run_stages(
     job: Job, inputs: Inputs, layout: Layout, workspace: Workspace, build_key: str
 ) -> tuple[Staged, Staged | None, Location | None]:
     """Stage the dataset, its validation split and its rejects."""
-    corpus = tokenize(job, inputs, layout.pack_size)
+    corpus = choose(job, tokenize(job, inputs, layout.pack_size))
     job = workspace.begin_layout(job, build_key)
-    mixture = mix(job, corpus, layout.pack_size)
+    mixture = mix(job, corpus, layout)
     shuffled = shuffle(job, mixture)
     planned = plan(job, shuffled, layout)
     _check_not_empty(planned)
@@ -94,7 +99,7 @@ def _stage_validation(
     """The same stages for the held-out documents, if there are any."""
     if corpus.held_out:
         job = job.with_prefix(f"{job.prefix}.validation")
-        mixture = mix(job, corpus, layout.pack_size, validation=True)
+        mixture = mix(job, corpus, layout, validation=True)
         planned = plan(job, shuffle(job, mixture), layout)
         if planned.totals.packs:
             return write(job, planned, inputs.vocabulary, work)

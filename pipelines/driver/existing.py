@@ -20,6 +20,7 @@ from thdpack.pipelines.driver.first_release import is_first_release_build
 from thdpack.pipelines.executors.job import Job
 from thdpack.pipelines.executors.task import cache_key
 from thdpack.pipelines.progress import Progress
+from thdpack.pipelines.stages.choose import choose
 from thdpack.pipelines.stages.discover import Inputs
 from thdpack.pipelines.stages.mix import mix
 from thdpack.pipelines.stages.plan import plan
@@ -132,7 +133,7 @@ def _recount(job: Job, manifest: Manifest, inputs: Inputs, layout: Layout) -> To
         if source.repacked_from is None and "date" in source.settings:
             date = datetime.date.fromisoformat(source.settings["date"])
             job = replace(job, first_attempt=replace(job.first_attempt, date=date))
-    mixture = mix(job, tokenize(job, inputs, layout.pack_size), layout.pack_size)
+    mixture = mix(job, choose(job, tokenize(job, inputs, layout.pack_size)), layout)
     return plan(job, shuffle(job, mixture), layout).totals
 
 

@@ -16,7 +16,7 @@ _ROWS_AT_A_TIME = 1000
 
 def rows_of(source: Any) -> Iterator[Any]:
     """Iterate over the rows as dicts. Other items pass unchanged, and `as_batches` rejects them."""
-    if _is_a(source, "datasets", "DatasetDict", "IterableDatasetDict"):
+    if has_splits(source):
         source = source[train_split(source, "The DatasetDict", "Pass the split to use.")]
     if _has_tables(source):
         tables = source.with_format("arrow").iter(_ROWS_AT_A_TIME)
@@ -30,9 +30,14 @@ def rows_of(source: Any) -> Iterator[Any]:
     if isinstance(source, Mapping | bytes) or not _is_iterable(source):
         raise ThdpackError(
             f"A source of type {type(source).__name__} is not a sequence of rows. Pass a path, a "
-            "datasets.Dataset, or an iterable of dicts or strings."
+            "datasets.Dataset, an iterable of dicts or strings, or a recipe with the key `sources`."
         )
     return map(_as_row, source)
+
+
+def has_splits(source: Any) -> bool:
+    """Whether it is one of the `datasets` library's dicts of splits."""
+    return _is_a(source, "datasets", "DatasetDict", "IterableDatasetDict")
 
 
 def train_split(splits: Collection[str], source: object, remedy: str) -> str:

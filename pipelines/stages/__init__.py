@@ -1,6 +1,7 @@
 """The stages of a build. Each file holds the function that drives a stage and the task it runs.
 
-    discover -> tokenize -> mix -> shuffle -> plan -> write
+    discover -> tokenize -> choose -> mix -> shuffle -> plan -> write
 
 `discover` calls `detect`. `tokenize` calls `read` for files, and `unpack` for packed datasets.
+`choose` has work only with a length band or --deduplicate, and calls `deduplicate`.
 """

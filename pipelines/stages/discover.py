@@ -143,7 +143,7 @@ def discover(job: Job, request: Request, *, exclude: Location | None = None) -> 
         finder=finder,
         cache_key=cache_key(
             [source.identity for source in sources],
-            [(config.weight, config.repeat) for config in request.sources],
+            [_amount(config) for config in request.sources],
             recorded(replace(options, tokenizer=None)),  # it counts by its content, not its name
             tokenizer_identity(tokenizer),
         ),
@@ -152,6 +152,11 @@ def discover(job: Job, request: Request, *, exclude: Location | None = None) -> 
 
 def tokenizer_identity(tokenizer: TokenizerSpec | None) -> object:
     return tokenizer and (tokenizer.hash, tokenizer.pad_id, tokenizer.special_tokens)
+
+
+def _amount(config: SourceConfig) -> object:
+    """How much of a source is taken. Without a band, this is what earlier build keys hold."""
+    return config.weight, config.repeat, *config.band.settings.items()
 
 
 def _first_with_tokenizer(configs: Sequence[SourceConfig]) -> Dataset | None:
@@ -188,6 +193,7 @@ def _find_sources(
     job: Job, request: Request, finder: FileFinder, tokenizer: TokenizerSpec | None
 ) -> list[RowInput | PackedInput]:
     configs, megatron_files = request.sources, set[InputFile]()
+    spooled: dict[int, list[InputFile]] = {}
 
     def files_of(config: SourceConfig) -> list[InputFile]:
         files = finder.files_of(config)
@@ -196,6 +202,13 @@ def _find_sources(
             files = [file for file in files if file not in megatron_files]
             megatron_files.update(files)
         return files
+
+    def chunks_of(config: SourceConfig) -> list[InputFile]:
+        if config.path is not None:
+            return spool_stream(job, config)
+        if id(config.rows) not in spooled:  # a generator that is listed twice yields only once
+            spooled[id(config.rows)] = spool_stream(job, config)
+        return spooled[id(config.rows)]
 
     if not request.from_recipe and _is_expanded_glob(configs):
         files = [file for config in configs for file in files_of(config)]
@@ -208,7 +221,7 @@ def _find_sources(
         elif config.packed_source is not None:
             raise ThdpackError(f"{config.name}: `source` is only for packed datasets.")
         elif config.is_stream:
-            sources += detect_rows(job, config, spool_stream(job, config), tokenizer)
+            sources += detect_rows(job, config, chunks_of(config), tokenizer)
         elif files := files_of(config):
             sources += detect_rows(job, config, files, tokenizer)
     return sources
@@ -233,8 +246,8 @@ def _is_packed(config: SourceConfig) -> bool:
 
 def _packed_input(config: SourceConfig) -> PackedInput:
     assert config.path is not None
-    dataset = Dataset(config.path)
-    if config.options != SourceOptions(overlong=config.options.overlong):
+    dataset, band = Dataset(config.path), vars(config.band)
+    if config.options != replace(SourceOptions(overlong=config.options.overlong), **band):
         raise ThdpackError(
             f"{dataset.location} is already tokenized and masked, so fields, templates and targets "
             "cannot be chosen for it. Leave those options out, or build from the text. To give "

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.packing.errors import ThdpackError
-from thdpack.packing.format.ledger import Count
+from thdpack.packing.format.ledger import Count, Ledger
+from thdpack.packing.layout import Layout
 from thdpack.pipelines.config.source import SourceConfig
 from thdpack.pipelines.corpus.partitions import PartitionLimit
 from thdpack.pipelines.corpus.selection import SAMPLING_HASHES, Selection, SourceRule
@@ -57,17 +58,21 @@ class Mixture:
         return self.limit.spill_sets(job.scratch, self.corpus.spills, repeats_of)
 
 
-def mix(job: Job, corpus: Corpus, pack_size: int, *, validation: bool = False) -> Mixture:
+def mix(job: Job, corpus: Corpus, layout: Layout, *, validation: bool = False) -> Mixture:
     """The training mixture, or with `validation` each held-out document once."""
+    if isinstance(layout, int):
+        layout = Layout(backend="magi", pack_size=layout)
     once = Mixture(
         corpus,
         Selection(
             rules=[_take_once(source) for source in corpus.sources],
-            pack_size=pack_size,
+            pack_size=layout.pack_size,
+            alignment=layout.alignment,
+            document_limit=layout.document_limit,
             seed=job.options.seed,
             validation=validation,
         ),
-        PartitionLimit(documents=job.options.partition_documents, pack_size=pack_size),
+        PartitionLimit(documents=job.options.partition_documents, pack_size=layout.pack_size),
     )
     if validation:
         return once
@@ -105,6 +110,9 @@ def _sampling_rules(job: Job, once: Mixture) -> list[SourceRule]:
     by_source = _token_histogram(job, once, [0] * len(sources), _COARSE_WIDTH)
     coarse = by_config(by_source)
     available = coarse.sum(axis=1).tolist()
+    for config, tokens in zip(configs, available, strict=True):
+        if config.weight and not tokens:
+            raise _nothing_to_weight(config, sources)
     wanted = _wanted_tokens(configs, available, job.options.tokens)
     copies, remainders = np.divmod(wanted, np.maximum(available, 1))
     buckets, left = _fill(coarse, remainders)
@@ -120,6 +128,21 @@ def _sampling_rules(job: Job, once: Mixture) -> list[SourceRule]:
         )
         for source, own, tokens in zip(sources, config_of_source, by_source, strict=True)
     ]
+
+
+def _nothing_to_weight(config: SourceConfig, sources: Sequence[TokenizedSource]) -> ThdpackError:
+    own = (source.ledger for source in sources if source.config.index == config.index)
+    dropped = sum(own, Ledger()).dropped
+    counts = ", ".join(f"{count.documents} {reason}" for reason, count in dropped.items())
+    causes = [
+        "its rows",
+        *([f"its length band ({config.band})"] if config.band else []),
+        *(["the earlier sources that have the same documents"] if "duplicate" in dropped else []),
+    ]
+    return ThdpackError(
+        f"{config.name} has a weight but no usable document{f' ({counts})' if counts else ''}. "
+        f"Check {', '.join(causes)} and --pack-size, or take it out of the recipe."
+    )
 
 
 def _wanted_tokens(
@@ -138,14 +161,8 @@ def _wanted_tokens(
         if budget is not None and sum(fixed) > budget:
             return [tokens * budget // sum(fixed) for tokens in fixed]
         return fixed
-    weighted = [(config, tokens) for config, tokens in sized if config.weight]
-    for config, tokens in weighted:
-        if not tokens:
-            raise ThdpackError(
-                f"{config.name} has a weight but no usable document. Check its rows and "
-                "--pack-size, or take it out of the recipe."
-            )
-    rest = sum(tokens for _, tokens in weighted) if budget is None else budget - sum(fixed)
+    weighted = sum(tokens for config, tokens in sized if config.weight)
+    rest = weighted if budget is None else budget - sum(fixed)
     if rest <= 0:
         raise ThdpackError(
             f"The repeated sources take {sum(fixed)} tokens, which leaves none of the budget of "

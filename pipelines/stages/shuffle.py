@@ -24,6 +24,8 @@ from thdpack.pipelines.executors.task import Task
 from thdpack.pipelines.stages.mix import Mixture
 
 MAX_SECTIONS = 1 << 20  # in one round
+_MOST_ROWS_TOGETHER = 256
+_RUNS_IN_A_PARTITION = 256  # at least, so that partitions still come out about equal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +51,11 @@ class Route:
     partitions: int
     sections: int
     stride: int = 1
-    whole_rows: bool = False  # whether all documents of a row count as one
+    rows_together: int = 0  # if given, all documents of a run of this many rows count as one
 
     @classmethod
     def by_piece(cls, partitions: int, seed: int) -> "Route":
-        """The pieces of a split document are assigned independently."""
+        """The pieces of a split document are assigned independently. A group stays together."""
         seed = derive_seed(seed, "partition")
         return cls(columns=KEY, seed=seed, partitions=partitions, sections=partitions)
 
@@ -65,12 +67,12 @@ class Route:
     @classmethod
     def by_row(cls, partitions: int) -> "Route":
         """All documents of a row stay together, with their copies."""
-        return replace(cls.by_document(partitions), columns=("source", "row"), whole_rows=True)
+        return replace(cls.by_document(partitions), columns=("source", "row"), rows_together=1)
 
     def section_of(self, table: DocumentTable) -> NDArray[np.int64]:
-        if self.whole_rows:
+        if self.rows_together:
             table = table.copy()
-            table["row"] = rows_alone(table["row"])
+            table["row"] = rows_alone(table["row"]) // self.rows_together
         partition = hash_documents(table, self.columns, self.seed, self.partitions)
         return partition // self.stride % self.sections
 
@@ -82,6 +84,9 @@ def shuffle(job: Job, mixture: Mixture) -> Shuffled:
             mixture=mixture, partitions=spill_sets, ledgers=[], pending=mixture.selection
         )
     route = Route.by_piece(count, job.options.seed)
+    if job.options.share_prefixes:  # neighbouring rows often begin alike
+        run = job.options.partition_documents // _RUNS_IN_A_PARTITION
+        route = replace(route, rows_together=min(max(run, 1), _MOST_ROWS_TOGETHER))
     partitions, ledgers = repartition(job, spill_sets, route, mixture.selection)
     return Shuffled(mixture=mixture, partitions=partitions, ledgers=ledgers)
 
