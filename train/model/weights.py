@@ -2,7 +2,7 @@
 
 Rank 0 initializes a layer and broadcasts it, and each rank keeps its shard. So no device ever holds
 more than one whole layer, and the weights do not depend on the number of ranks. Only rank 0
-reads a pretrained model, into CPU memory.
+reads a pretrained model, into CPU memory. A rank that is alone keeps plain tensors, without FSDP.
 """
 
 import functools
@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from thdpack.train.distributed.mesh import device_of, flat_mesh
+from thdpack.train.model.casting import cast_in_forward
 from thdpack.train.model.compiling import compile_layer, leave_out_last_projection
 from thdpack.train.model.experts import can_group, experts_of, fuse_experts
 from thdpack.train.model.initialization import InitFn, own_tensors
@@ -35,6 +36,7 @@ def init_and_shard(
     `init` is None on every rank but the first. `recompute` turns on activation checkpointing.
     """
     all_ranks, device = flat_mesh(mesh), device_of(mesh)
+    alone = all_ranks.size() == 1
     layers = layers_of(packed.causal_lm.get_decoder())
     grouped = all(can_group(experts, dtype) for experts in experts_of(packed.causal_lm))
     if not grouped:
@@ -42,9 +44,11 @@ def init_and_shard(
     idle = [layer for layer in layers_of(packed.causal_lm) if layer not in layers]
     for layer in idle:  # a vision tower's, which are never run and so never gathered
         _materialize(list(_children_first(layer, set())), init, device)
-        _shard(layer, all_ranks, dtype, keep_whole=False)
+        if not alone:
+            _shard(layer, all_ranks, dtype, keep_whole=False)
     for layer in layers:
-        _materialize(list(_children_first(layer, set())), init, device)
+        modules = list(_children_first(layer, set()))
+        _materialize(modules, init, device)
         # The last layer's backward pass comes next, so whatever it freed it would need at once.
         is_last = layer is layers[-1]
         for experts in experts_of(layer):
@@ -58,11 +62,18 @@ def init_and_shard(
             compile_layer(layer)
             if recompute and not experts_of(layer):
                 leave_out_last_projection(layer)
+        if alone:  # within the checkpoint, so that the copies are made again and not kept
+            cast_in_forward(layer, modules, dtype)
         if recompute and not is_last:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        _shard(layer, all_ranks, dtype, keep_whole=is_last)
-    _materialize(list(_children_first(packed.causal_lm, {*layers, *idle})), init, device)
-    _shard(packed, all_ranks, dtype, keep_whole=True)
+        if not alone:
+            _shard(layer, all_ranks, dtype, keep_whole=is_last)
+    others = list(_children_first(packed.causal_lm, {*layers, *idle}))
+    _materialize(others, init, device)
+    if alone:
+        cast_in_forward(packed, others, dtype)
+    else:
+        _shard(packed, all_ranks, dtype, keep_whole=True)
 
 
 def _shard(
@@ -73,7 +84,7 @@ def _shard(
     sharded = fully_shard(
         module, mesh=mesh, mp_policy=precision, reshard_after_forward=not keep_whole
     )
-    if mesh.size() > 1:  # a rank that is alone would spend a pass on dividing by 1
+    if mesh.size() > 1:  # experts that one rank holds would spend a pass on dividing by 1
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
 
