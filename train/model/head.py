@@ -31,11 +31,10 @@ def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Ite
 def head_logits(
     causal_lm: Any, forward: Callable[..., Any], output_type: Any, hidden: torch.Tensor
 ) -> torch.Tensor:
-    """[tokens, vocabulary] for `hidden`, [tokens, width]. `output_type` is what the body returns."""
+    """[tokens, vocabulary] for `hidden`, [tokens, width]. The body returns an `output_type`."""
     hidden = hidden.unsqueeze(0)
-    with replace_forward(
-        body_of(causal_lm), lambda *_, **__: output_type(last_hidden_state=hidden)
-    ):
+    decoded = output_type(last_hidden_state=hidden)
+    with replace_forward(body_of(causal_lm), lambda *_, **__: decoded):
         answer = forward(inputs_embeds=hidden, return_dict=True, output_router_logits=False)
     logits: torch.Tensor = answer.logits.squeeze(0)
     return logits
