@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from thdpack.packing.balance import contiguous_split_factors, pack_cost, slowest_rank_factor
 from thdpack.packing.errors import ThdpackError, check_number
+from thdpack.packing.folding import added_positions
 from thdpack.packing.format.ledger import Count, Ledger
 from thdpack.packing.format.totals import Totals, add_totals, count_totals
-from thdpack.packing.layout import Layout, needed_alignment
+from thdpack.packing.layout import Layout, needed_alignment, takes_trees
 from thdpack.packing.options import take_options
 from thdpack.packing.planner import plan_packs
 from thdpack.packing.storage import Location
@@ -28,6 +29,7 @@ from thdpack.pipelines.executors.job import open_job
 from thdpack.pipelines.options import Overlong
 from thdpack.pipelines.progress import Progress
 from thdpack.pipelines.sources import as_lengths, read_lengths
+from thdpack.pipelines.stages.choose import choose
 from thdpack.pipelines.stages.discover import discover
 from thdpack.pipelines.stages.mix import mix
 from thdpack.pipelines.stages.plan import plan
@@ -59,6 +61,8 @@ class LayoutCost:
     lower_bound: int  # on packs
     slowest_rank_factor: float
     contiguous: ContiguousCost | None = None  # for te at a CP size above 1
+    unshared: Totals | None = None  # of the same documents stored whole, if prefixes are shared
+    shareable: float = 0.0  # if they are not: an estimate of the share of tokens that it would save
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,11 @@ class _Trial:
     lower_bound: int
     lengths: NDArray[Any]  # of one partition's pieces, in the plan's order
     bounds: NDArray[Any]  # of its packs, in `lengths`
+    added: NDArray[Any]  # the positions that each piece takes, which in a tree are fewer
+    shareable: float = 0.0
 
 
-_TryLayout = Callable[[Layout], _Trial]
+_TryLayout = Callable[[Layout, bool], _Trial]  # with whether to share prefixes
 
 
 def compare_layouts(
@@ -98,11 +104,18 @@ def compare_layouts(
         for pack_size, cp_size, backend in choices
     ]
     request = make_request("lengths" if sources is None else sources, keywords)
+    if not any(takes_trees(layout.backend) for layout in layouts):
+        request.options.check_backend(layouts[0].backend)
+
+    def shares(layout: Layout) -> bool:
+        return request.options.share_prefixes and takes_trees(layout.backend)
+
     planner = _of_lengths(lengths, request) if sources is None else _of_sources(request, layouts)
     with planner as try_layout:
-        needed = [*layouts, *filter(None, map(_unaligned, layouts))]
-        distinct = {_planner_view(layout): layout for layout in needed}
-        trials = {view: try_layout(layout) for view, layout in distinct.items()}
+        needed = [(layout, False) for layout in [*layouts, *filter(None, map(_unaligned, layouts))]]
+        needed += [(layout, True) for layout in layouts if shares(layout)]
+        distinct = {_planner_view(*choice): choice for choice in needed}
+        trials = {view: try_layout(*choice) for view, choice in distinct.items()}
 
     def contiguous_cost(layout: Layout) -> ContiguousCost | None:
         if not (unaligned := _unaligned(layout)):
@@ -117,10 +130,11 @@ def compare_layouts(
         return ContiguousCost(totals=trial.totals, attention_factor=attention, step_factor=step)
 
     def cost_of(layout: Layout) -> LayoutCost:
-        trial, factor = trials[_planner_view(layout)], 1.0
+        trial, factor = trials[_planner_view(layout, shares(layout))], 1.0
         if len(trial.lengths):
-            costs = _pack_costs(trial.lengths, trial.bounds)
-            factor = slowest_rank_factor(costs, ranks=dp_size, global_batch=global_batch)
+            factor = slowest_rank_factor(
+                _pack_costs(trial), ranks=dp_size, global_batch=global_batch
+            )
         return LayoutCost(
             layout=layout,
             totals=trial.totals,
@@ -128,6 +142,8 @@ def compare_layouts(
             lower_bound=trial.lower_bound,
             slowest_rank_factor=factor,
             contiguous=contiguous_cost(layout),
+            unshared=trials[_planner_view(layout)].totals if shares(layout) else None,
+            shareable=trial.shareable,
         )
 
     return [cost_of(layout) for layout in layouts]
@@ -139,9 +155,9 @@ def _unaligned(layout: Layout) -> Layout | None:
     return replace(layout, cp_size=1) if aligned else None
 
 
-def _planner_view(layout: Layout) -> object:
+def _planner_view(layout: Layout, share_prefixes: bool = False) -> object:
     """All of a layout that its plan depends on."""
-    return layout.pack_size, layout.alignment, layout.document_limit
+    return layout.pack_size, layout.alignment, layout.document_limit, share_prefixes
 
 
 @contextlib.contextmanager
@@ -150,18 +166,22 @@ def _of_sources(request: Request, layouts: list[Layout]) -> Iterator[_TryLayout]
     root = Location(request.run.scratch or tempfile.gettempdir()).absolute()
     scratch = root / f"thdpack-plan-{uuid.uuid4().hex}"
 
-    def try_layout(layout: Layout) -> _Trial:
-        quiet = replace(job, progress=Progress(quiet=True), prefix=uuid.uuid4().hex)
-        planned = plan(quiet, shuffle(quiet, mix(quiet, corpus, layout.pack_size)), layout)
+    def try_layout(layout: Layout, share_prefixes: bool) -> _Trial:
+        options = replace(job.options, share_prefixes=share_prefixes)
+        quiet = replace(
+            job, options=options, progress=Progress(quiet=True), prefix=uuid.uuid4().hex
+        )
+        planned = plan(quiet, shuffle(quiet, mix(quiet, corpus, layout)), layout)
         first = planned.partitions[0].plan
         table, bounds = first.read(scratch, 0, first.totals.packs)
         ledger, lengths = sum(planned.ledgers, Ledger()), table["length"].copy()
-        return _Trial(planned.totals, ledger, planned.planning.lower_bound, lengths, bounds)
+        bound, added = planned.planning.lower_bound, added_positions(lengths, table["shared"])
+        return _Trial(planned.totals, ledger, bound, lengths, bounds, added, planned.shareable)
 
     try:
         with open_job(scratch, request.options, request.run) as job:
             smallest = min(layout.pack_size for layout in layouts)
-            corpus = tokenize(job, discover(job, request), smallest)
+            corpus = choose(job, tokenize(job, discover(job, request), smallest))
             yield try_layout
     finally:
         scratch.remove()
@@ -172,12 +192,14 @@ def _of_lengths(given: Any, request: Request) -> Iterator[_TryLayout]:
     """Plan bare lengths in memory. Every token but a document's first counts as a target."""
     if request.options.tokens or request.options.validation:
         raise ThdpackError("--tokens and --validation need sources, not --lengths.")
+    if request.options.share_prefixes or request.options.deduplicate:
+        raise ThdpackError("--share-prefixes and --deduplicate need sources, not --lengths.")
     if isinstance(given, str | os.PathLike):
         lengths = read_lengths(Location(given))
     else:
         lengths = as_lengths(given if hasattr(given, "__len__") else list(given))
 
-    def try_layout(layout: Layout) -> _Trial:
+    def try_layout(layout: Layout, _share_prefixes: bool) -> _Trial:
         partitions, ledger = _partition_lengths(lengths, request, layout.pack_size)
         totals, lower_bound = list[Totals](), 0
         ordered, bounds = np.zeros(0, np.int64), np.zeros(1, np.int64)
@@ -188,7 +210,7 @@ def _of_lengths(given: Any, request: Request) -> Iterator[_TryLayout]:
             lower_bound += packs.lower_bound
             if not len(ordered):
                 ordered, bounds = pieces[packs.order], packs.offsets
-        return _Trial(add_totals(totals), ledger, lower_bound, ordered, bounds)
+        return _Trial(add_totals(totals), ledger, lower_bound, ordered, bounds, added=ordered)
 
     yield try_layout
 
@@ -200,11 +222,15 @@ def _partition_lengths(
     options, overlong = request.options, request.sources[0].options.overlong or Overlong.SPLIT
     rule = SourceRule(name="Of the lengths given", overlong=overlong)
     selection = Selection(rules=[rule], pack_size=pack_size, seed=options.seed)
-    size = Count(int(np.count_nonzero(lengths)), int(lengths.sum()))
-    limit = PartitionLimit(documents=options.partition_documents, pack_size=pack_size)
-    count = limit.partitions_for(size)
-    route, empty = Route.by_piece(count, options.seed), Count(len(lengths) - size.documents)
+    empty = Count(int(np.count_nonzero(lengths == 0)))
     ledger = Ledger(read=empty, dropped={"empty": empty}) if empty else Ledger()
+    for reason, outside in request.sources[0].band.outside(lengths).items():
+        if lost := _count(lengths[outside]):
+            ledger += Ledger(read=lost, dropped={reason: lost})
+            lengths = np.where(outside, 0, lengths)
+    limit = PartitionLimit(documents=options.partition_documents, pack_size=pack_size)
+    count = limit.partitions_for(_count(lengths))
+    route = Route.by_piece(count, options.seed)
     partitions: list[list[NDArray[np.int32]]] = [[] for _ in range(count)]
     for first in range(0, len(lengths), LENGTHS_AT_A_TIME):
         selected = selection.pieces(_BareLengths(lengths[first : first + LENGTHS_AT_A_TIME], first))
@@ -216,6 +242,10 @@ def _partition_lengths(
         for pieces, part in zip(partitions, parts, strict=True):
             pieces.append(part)
     return (np.concatenate(pieces, dtype=np.int64) for pieces in partitions), ledger
+
+
+def _count(lengths: NDArray[np.int64]) -> Count:
+    return Count(int(np.count_nonzero(lengths)), int(lengths.sum()))
 
 
 @dataclass(frozen=True)
@@ -236,7 +266,8 @@ class _BareLengths:
         raise AssertionError("only a document with a loss mask is read")
 
 
-def _pack_costs(lengths: NDArray[Any], bounds: NDArray[Any]) -> NDArray[np.float64]:
-    """The cost of each pack, for lengths in the plan's order."""
-    wide = lengths.astype(np.int64)
-    return pack_cost(np.add.reduceat(wide, bounds[:-1]), np.add.reduceat(wide * wide, bounds[:-1]))
+def _pack_costs(trial: _Trial) -> NDArray[np.float64]:
+    """The cost of each pack. In a tree, a piece pays for its last tokens only."""
+    lengths, added = trial.lengths.astype(np.int64), trial.added.astype(np.int64)
+    attention, firsts = lengths**2 - (lengths - added) ** 2, trial.bounds[:-1]
+    return pack_cost(np.add.reduceat(added, firsts), np.add.reduceat(attention, firsts))

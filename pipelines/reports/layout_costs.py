@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from thdpack.packing.format.ledger import Count
+from thdpack.packing.format.totals import Totals
 from thdpack.packing.layout import CONTIGUOUS_FLAG
 from thdpack.pipelines.driver.compare_layouts import ContiguousCost, LayoutCost
+from thdpack.pipelines.reports.advice import sharing_hint
 from thdpack.pipelines.wording import percent, plural
 
 _HELD_OUT = ("", "held out")
@@ -30,11 +32,20 @@ _CONTIGUOUS_HEADINGS = (
     ("Slowest CP rank*", "in attention"),
     ("", "in a step"),
 )
+_SHARING_HEADINGS = (
+    ("Pack", "size"),
+    ("", "Backend"),
+    ("CP", "size"),
+    ("Packs", "whole"),
+    ("", "shared"),
+    ("Times", "fewer"),
+    ("Tokens", "shared"),
+)
 
 
 def cost_json(cost: LayoutCost) -> dict[str, Any]:
     layout, totals, ledger = cost.layout, cost.totals, cost.ledger
-    kinds = ("real", "targets", "alignment_padding", "tail_padding")
+    kinds = ("real", "targets", "alignment_padding", "tail_padding", "shared")
     return {
         "backend": layout.backend,
         "cp_size": layout.cp_size,
@@ -49,6 +60,9 @@ def cost_json(cost: LayoutCost) -> dict[str, Any]:
         "documents_dropped": {reason: count.documents for reason, count in ledger.dropped.items()},
         "slowest_rank_factor": cost.slowest_rank_factor,
         "contiguous": cost.contiguous and _contiguous_json(cost, cost.contiguous),
+        "share_prefixes": cost.unshared is not None,
+        "packs_unshared": (cost.unshared or totals).packs,
+        "shareable": cost.shareable,
     }
 
 
@@ -72,7 +86,36 @@ def cost_table(costs: Sequence[LayoutCost], dp_size: int, global_batch: int) -> 
         f"{plural(dp_size, 'data-parallel rank')}\n  and {plural(global_batch, 'pack')} a step. "
         "Padding is a share of all positions."
     )
-    return "\n".join([*_aligned(rows), "", note, *_contiguous_table(costs)])
+    return "\n".join([*_aligned(rows), "", note, *_sharing_table(costs), *_contiguous_table(costs)])
+
+
+def _sharing_table(costs: Sequence[LayoutCost]) -> list[str]:
+    """What sharing prefixes saves or, if it was not asked for, a word if it would save much."""
+    rows = [_sharing_cells(cost, cost.unshared) for cost in costs if cost.unshared]
+    if not rows:
+        hint = sharing_hint(max(cost.shareable for cost in costs))
+        return ["", hint, "Add it here for the exact number of packs."] if hint else []
+    lines = [
+        "",
+        "With --share-prefixes:",
+        *_aligned([*zip(*_SHARING_HEADINGS, strict=True), *rows]),
+    ]
+    if len(rows) < len(costs):
+        lines += ["", "te cannot take trees, so its rows above are for whole documents."]
+    return lines
+
+
+def _sharing_cells(cost: LayoutCost, unshared: Totals) -> tuple[str, ...]:
+    layout, totals = cost.layout, cost.totals
+    return (
+        f"{layout.pack_size:,}",
+        layout.backend,
+        str(layout.cp_size),
+        f"{unshared.packs:,}",
+        f"{totals.packs:,}",
+        f"{unshared.packs / totals.packs:.2f}" if totals.packs else "-",
+        percent(totals.shared, totals.real + totals.shared),
+    )
 
 
 def _contiguous_table(costs: Sequence[LayoutCost]) -> list[str]:
