@@ -3,6 +3,7 @@
 Shapes are those of `backends/protocol.py`. This module does not import transformers.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -13,10 +14,10 @@ import torch.distributed as dist
 
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
-from thdpack.packing.layout import check_backend
+from thdpack.packing.layout import check_backend, takes_trees
 from thdpack.train.backends import load_backend
 from thdpack.train.backends.limits import alternatives, check_variants, obstacle
-from thdpack.train.backends.protocol import Backend, BackendSetup, longest_document
+from thdpack.train.backends.protocol import Backend, BackendSetup, longest_document, require_flat
 from thdpack.train.backends.variant import Variant
 from thdpack.train.data.batch import IGNORE_INDEX, Batch
 from thdpack.train.data.length_limit import LengthLimit
@@ -24,6 +25,7 @@ from thdpack.train.delta_rule.parallel import DeltaPlan, DeltaRule
 from thdpack.train.delta_rule.shape import DeltaShape
 
 _LOG = logging.getLogger("thdpack")
+_RECURRENT = "A model with gated delta-rule layers"
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -76,13 +78,24 @@ class LocalBatch:
         self.delta_plan = delta_rule.plan(batch, self.positions) if delta_rule else None
         real = batch.real_mask[self.positions] & (self.positions >= 0)
         labels = torch.where(real, batch.labels[self.positions], IGNORE_INDEX)
-        upload = setup.upload
+        upload = self._upload = setup.upload
         # The pad id, and a position deep in the tail, may lie outside a model's tables.
         self.input_ids = upload(torch.where(real, batch.input_ids[self.positions], 0))
         self.position_ids = upload(torch.where(real, batch.position_ids[self.positions], 0))
         self.labels, self.real_mask = upload(labels), upload(real)
         self.real_indices = upload(real.nonzero().squeeze(1))
         self.target_indices = upload((labels != IGNORE_INDEX).nonzero().squeeze(1))
+
+    @functools.cached_property
+    def weights(self) -> torch.Tensor:
+        """float32 [T_local]: what multiplies each label's loss, and 0 where no target is.
+
+        In a tree it is the sum over the documents for which the label is a target.
+        """
+        targets = self.labels != IGNORE_INDEX
+        if self.batch.weights is None:
+            return targets.float()
+        return torch.where(targets, self._upload(self.batch.weights[self.positions]), 0)
 
     @outside_graphs
     def attend(
@@ -101,7 +114,8 @@ class LocalBatch:
         Takes q [T_local, H, D], k [T_local, H_kv, D] and v [T_local, H_kv, D_v], and returns
         [T_local, H, D_v]. `scale` defaults to D ** -0.5. With `window`, a query sees that many
         keys, its own included. `softcap` bounds the scores by tanh. `sinks` is [H]: one more score
-        in each head's softmax. All ranks of the group call this together.
+        in each head's softmax. In a tree, keys and windows follow the query's path. All ranks of
+        the group call this together.
         """
         if not q.ndim == k.ndim == v.ndim == 3:
             raise ThdpackError(
@@ -185,6 +199,10 @@ class ContextParallel:
                 f"The batch is on {batch.input_ids.device}. Leave it on the CPU: split copies "
                 "this rank's part to the device."
             )
+        if not takes_trees(self.backend):
+            require_flat(batch, f"The {self.backend} backend", self.backend, self.size)
+        if self._delta_layers:
+            require_flat(batch, _RECURRENT, self.backend, self.size)
         for limit in self._limits:
             limit.check_length(longest_document(batch), f"pack {batch.pack}")
         self.start()
@@ -193,6 +211,8 @@ class ContextParallel:
     def check(self, dataset: Dataset) -> None:
         """Refuse now a dataset of which `split` would refuse a pack. One rank's call is enough."""
         dataset.require(self.backend, self.size, self._setup.options)
+        if self._delta_layers:
+            dataset.require_flat(_RECURRENT, self.backend, self.size)
         for limit in self._limits:
             limit.check_dataset(dataset)
 

@@ -1,9 +1,9 @@
 """The magi backend, which lets MagiAttention split the pack and compute the attention.
 
 Shapes are those of `protocol`. Magi describes a pack's mask and its split by a key, which here
-holds one causal range for each document. Padding is in no range, so it costs no attention, and
-Magi's kernel writes zeros there. The split is made for that full mask. A layer with a window gets
-a key of its own on the same split.
+holds the slices of `magi_slices`. Padding is in no slice, so it costs no attention, and Magi's
+kernel writes zeros there. The split is made for the full mask. A layer with a window gets a key of
+its own on the same split.
 
 Making a key takes tens of milliseconds of CPU, which overlap the previous pack's GPU work as long
 as nothing in it waits for the GPU. Its blocking copies therefore go to a stream of their own, and
@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from thdpack.packing.errors import ThdpackError, require
 from thdpack.train.backends.limits import check_variants
+from thdpack.train.backends.magi_slices import Fork, Range, Slice, branches_of, mask_slices
 from thdpack.train.backends.protocol import (
     BackendSetup,
     PackPlan,
@@ -64,7 +65,8 @@ class _Keyed(NamedTuple):
 class MagiPlan(PackPlan):
     key: Any  # Magi's DistAttnRuntimeKey, which set the split
     runtime: Any
-    documents: list[tuple[int, int]]
+    documents: list[Range]  # of a tree, its branches
+    forks: list[Fork]
     masks: dict[_Mask, _Keyed] = field(default_factory=dict)
 
 
@@ -83,14 +85,12 @@ class MagiBackend:
 
     def plan(self, batch: Batch) -> MagiPlan:
         api, setup, pack_size = self._api, self._setup, len(batch.input_ids)
-        ranges, longest = document_ranges(batch), longest_document(batch)
+        (branches, forks), longest = branches_of(batch), longest_document(batch)
         chunk_size = choose_chunk_size(pack_size, setup.cp_size, self._largest_chunk)
         full = next(iter(self._masks), _Mask.of(setup.expected_variants[0]))._replace(window=None)
         with self._planning():
             key = api.magi_attn_flex_key(
-                q_ranges=api.AttnRanges.from_ranges(ranges),
-                k_ranges=api.AttnRanges.from_ranges(ranges),
-                attn_mask_type=[api.AttnMaskType.CAUSAL] * len(ranges),
+                **self._mask_arguments(mask_slices(branches, None, forks)),
                 total_seqlen_q=pack_size,
                 total_seqlen_k=pack_size,
                 num_heads_q=full.heads,
@@ -105,7 +105,8 @@ class MagiBackend:
             longest_document=longest,
             key=key,
             runtime=api.dist_attn_runtime_dict_mgr.get(key),
-            documents=ranges,
+            documents=branches,
+            forks=forks,
         )
         plan.masks[full] = _Keyed(key, plan.runtime)
         for mask in self._masks:
@@ -157,18 +158,23 @@ class MagiBackend:
 
     def _new_key(self, plan: MagiPlan, mask: _Mask) -> _Keyed:
         api = self._api
-        queries, keys, kinds = zip(*mask_slices(plan.documents, mask.window), strict=True)
         with self._planning():
             key = api.make_flex_key_for_new_mask_after_dispatch(
-                q_ranges=api.AttnRanges.from_ranges(list(queries)),
-                k_ranges=api.AttnRanges.from_ranges(list(keys)),
-                attn_mask_type=[getattr(api.AttnMaskType, kind) for kind in kinds],
+                **self._mask_arguments(mask_slices(plan.documents, mask.window, plan.forks)),
                 key_for_dispatch=self._cached(_Keyed(plan.key, plan.runtime)),
                 num_heads_q=mask.heads,
                 num_heads_kv=mask.kv_heads,
                 head_dim=mask.head_dim,
             )
         return _Keyed(key, api.dist_attn_runtime_dict_mgr.get(key))
+
+    def _mask_arguments(self, slices: list[Slice]) -> dict[str, Any]:
+        queries, keys, kinds = zip(*slices, strict=True)
+        return {
+            "q_ranges": self._api.AttnRanges.from_ranges(list(queries)),
+            "k_ranges": self._api.AttnRanges.from_ranges(list(keys)),
+            "attn_mask_type": [getattr(self._api.AttnMaskType, kind) for kind in kinds],
+        }
 
     def _cached(self, keyed: _Keyed) -> Any:
         """The key, with its own runtime back in Magi's cache if later plans have displaced it."""
@@ -182,28 +188,6 @@ class MagiBackend:
         with self._streams.stream(self._planning_stream):
             yield
         self._streams.current_stream().wait_stream(self._planning_stream)
-
-
-def mask_slices(
-    documents: list[tuple[int, int]], window: int | None
-) -> Iterator[tuple[tuple[int, int], tuple[int, int], str]]:
-    """The queries, keys and kind of each slice of a mask.
-
-    A document's first `window` queries see a triangle. The rest see a band, which Magi calls
-    bi-causal: its edges are the diagonals from the slice's top left and bottom right corners.
-    """
-    for start, stop in documents:
-        band = stop if window is None else min(start + window, stop)
-        yield (start, band), (start, band), "CAUSAL"
-        if band < stop:
-            yield (band, stop), (start + 1, stop), "BICAUSAL"
-
-
-def document_ranges(batch: Batch) -> list[tuple[int, int]]:
-    """The start and stop of each document. Magi needs at least one range: a filler gets (0, 1)."""
-    starts = batch.cu_seqlens_padded[:-1]
-    stops = starts + batch.cu_seqlens.diff().clamp(min=1)
-    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def choose_chunk_size(pack_size: int, cp_size: int, largest: int) -> int:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from thdpack.packing.errors import ThdpackError
+from thdpack.packing.layout import needed_alignment
 from thdpack.train.backends.variant import Variant
 from thdpack.train.distributed.mesh import device_of
 
@@ -119,7 +120,10 @@ PlanT = TypeVar("PlanT", bound=PackPlan)
 
 
 class Backend(Protocol[PlanT]):
-    """Causal attention inside each document of a pack that is split over the CP ranks."""
+    """Causal attention inside each document of a pack that is split over the CP ranks.
+
+    In a tree, a token attends along its path. A backend that cannot do so refuses it in `plan`.
+    """
 
     def plan(self, batch: Batch) -> PlanT:
         """Split a whole pack, given on the CPU. It may be a filler, with no real token.
@@ -189,7 +193,23 @@ def variant_of_call(
 
 
 def longest_document(batch: Batch) -> int:
-    return int(batch.cu_seqlens.diff().max())
+    """The most tokens in one document. In a tree that is the longest path, and not the slot."""
+    if batch.segment_ends is None:
+        return int(batch.cu_seqlens.diff().max())
+    return int(batch.position_ids.numpy()[batch.real_mask.numpy()].max(initial=-1)) + 1
+
+
+def require_flat(batch: Batch, who: str, backend: str, cp_size: int) -> None:
+    """Refuse trees, as `Dataset.require_flat` does. A batch does not know its dataset's folder."""
+    if batch.segment_ends is not None:
+        step = needed_alignment(backend, cp_size)
+        pack_size = -(-len(batch.input_ids) // step) * step
+        raise ThdpackError(
+            f"{who} cannot take the trees of pack {batch.pack}, whose dataset was built with "
+            "--share-prefixes. Repack it to flatten them, without tokenizing:\n"
+            f"  thdpack build DATASET --pack-size {pack_size} --backend {backend} "
+            f"--cp-size {cp_size} --out DATASET-{backend}-cp{cp_size}"
+        )
 
 
 def pad_heads(size: int, *tensors: torch.Tensor) -> list[torch.Tensor]:

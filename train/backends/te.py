@@ -40,6 +40,7 @@ from thdpack.train.backends.protocol import (
     PackPlan,
     longest_document,
     pad_heads,
+    require_flat,
     share_gradient,
     variant_of_call,
 )
@@ -77,6 +78,7 @@ class TeBackend:
 
     def plan(self, batch: Batch) -> TePlan:
         setup = self._setup
+        require_flat(batch, "The te backend", "te", setup.cp_size)
         positions = self._positions(batch)
         count = self._document_count(batch)
         padded = setup.upload(_repeat_last(batch.cu_seqlens_padded, count + 1))

@@ -1,8 +1,9 @@
-"""Attention with a soft cap on a GPU, by compiled `flex_attention`.
+"""Attention over trees, or with a soft cap, on a GPU: by compiled `flex_attention`.
 
-The keys are the whole pack's, in the order of its tokens, so each query sees one run of them. The
-kernel visits only the tiles that those runs touch. Queries and keys are padded to lengths that
-depend on the pack size alone, and a window is data, so a variant compiles once for all packs.
+The keys are the whole pack's, in the order of its tokens, so each query sees one run of them, less
+other branches of its tree. The kernel visits only the tiles that hold such keys. Queries and keys
+are padded to lengths that depend on the pack size alone, and windows and trees are data. So a
+variant compiles once for all plain packs, and once for all packs of trees.
 """
 
 import functools
@@ -15,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from thdpack.train.backends.forest import Forest
 from thdpack.train.backends.protocol import BackendSetup, pad_heads
 from thdpack.train.backends.torch_split import Indices, Segments, ranges
 from thdpack.train.backends.variant import Variant
@@ -36,6 +38,7 @@ def flex_mask(
     gathered_index: Indices | None,
     capacity: int,
     setup: BackendSetup,
+    forest: Forest | None = None,
 ) -> FlexMask:
     """The mask of these segments, on a rank that holds at most `capacity` positions."""
 
@@ -44,17 +47,29 @@ def flex_mask(
 
     queries, keys = (-(-size // _TILE) * _TILE for size in (capacity, capacity * setup.cp_size))
     lasts = segments.queries()
-    firsts = np.repeat(segments.firsts, segments.stops - segments.starts)
-    if window is not None:
-        firsts = np.maximum(firsts, lasts - (window - 1))
+    if forest is not None:
+        firsts = forest.ancestors(lasts, forest.first_depths(lasts, window))
+    else:
+        firsts = np.repeat(segments.firsts, segments.stops - segments.starts)
+        if window is not None:
+            firsts = np.maximum(firsts, lasts - (window - 1))
     # The queries that are added see one key, so that their softmax is finite.
     firsts, lasts = (np.pad(x, (0, queries - len(x))) for x in (firsts, lasts))
     first_key, last_key = upload(firsts), upload(lasts)
 
-    def sees(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    def in_run(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         return (first_key[query] <= key) & (key <= last_key[query])
 
+    def on_path(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        token = last_key[query]
+        return (first_key[query] <= key) & (key <= token) & (token < descendant_stop[key])
+
     partial, full = visible_tiles(firsts, lasts, keys // _TILE)
+    if forest is not None:
+        stops = np.pad(forest.descendant_stops, (0, keys - len(forest.depths)))
+        descendant_stop = upload(stops)
+        partial, full = _without_other_branches(partial, full, lasts, stops)
+    sees = in_run if forest is None else on_path
     lists = [upload(x[None, None]) for tiles in (partial, full) for x in _as_lists(tiles)]
     return FlexMask(
         tiles=BlockMask.from_kv_blocks(
@@ -82,12 +97,22 @@ def visible_tiles(
     return touched & ~full, full
 
 
+def _without_other_branches(
+    partial: NDArray[np.bool_], full: NDArray[np.bool_], tokens: Indices, stops: Indices
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """The same, if key j is also hidden from the queries whose token is stops[j] or later."""
+    tokens, stops = tokens.reshape(-1, _TILE), stops.reshape(-1, _TILE)
+    touched = (partial | full) & (tokens.min(1, keepdims=True) < stops.max(1))
+    full = full & (tokens.max(1, keepdims=True) < stops.min(1))
+    return touched & ~full, full
+
+
 def _as_lists(tiles: NDArray[np.bool_]) -> tuple[Indices, Indices]:
     """How many tiles each row has, and its columns with those first."""
     return tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
 
 
-def attend_capped(
+def attend_flex(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -96,7 +121,6 @@ def attend_capped(
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Attend with this rank's queries to the gathered keys and values."""
-    assert variant.softcap is not None
     if mask.key_indices is not None:
         k, v = (x.index_select(0, mask.key_indices) for x in (k, v))
     queries, keys = mask.tiles.seq_lengths
@@ -116,9 +140,11 @@ def _lay_out(x: torch.Tensor, length: int) -> torch.Tensor:
 
 
 @functools.cache
-def _kernel(scale: float, softcap: float) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+def _kernel(
+    scale: float, softcap: float | None
+) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
     def cap(score: torch.Tensor, batch: Any, head: Any, query: Any, key: Any) -> torch.Tensor:
-        return softcap * torch.tanh(score / softcap)
+        return score if softcap is None else softcap * torch.tanh(score / softcap)
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tiles: BlockMask) -> Any:
         out, aux = flex_attention(

@@ -5,12 +5,17 @@ cut into 2C equal pieces, and rank r takes pieces r and 2C-1-r, which evens out 
 triangle. What remains is cheap: short documents, and the first `length % 2C` tokens of long
 ones. These heads form one stream, cut into C equal runs. So all ranks hold equally many tokens,
 whatever the alignment, and the ranks' query-key pairs add up to the documents' triangles.
+
+A tree's branches are split as documents are. All tokens of a branch see the same keys above it, so
+equal pieces share that work equally too.
 """
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+
+from thdpack.packing.tree import concatenated_ranges
 
 Indices = NDArray[np.int64]
 
@@ -42,16 +47,22 @@ class Segments:
 
 def ranges(starts: Indices, stops: Indices) -> Indices:
     """Concatenate `arange(start, stop)` for each pair."""
-    lengths = stops - starts
-    shifts: Indices = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    return shifts + np.arange(len(shifts), dtype=np.int64)
+    return concatenated_ranges(starts, stops - starts)
 
 
-def split_documents(lengths: Indices, cp_size: int, least_tokens: int = 1) -> list[Segments]:
+def spare_depths(count: int) -> Indices:
+    """Each spare token's place in its document, if `split_documents` has added this many."""
+    return np.arange(count) % _SPARE_LENGTH
+
+
+def split_documents(
+    lengths: Indices, cp_size: int, least_tokens: int = 1, depths: Indices | None = None
+) -> list[Segments]:
     """Each rank's segments, none of them empty.
 
     Tokens from `lengths.sum()` on are spare: short documents that bring the total to
-    `least_tokens`, and then to a multiple of `cp_size`.
+    `least_tokens`, and then to a multiple of `cp_size`. For branches, `depths` has the number of
+    tokens above each.
     """
     total = int(lengths.sum())
     wanted = max(total, least_tokens)
@@ -63,9 +74,10 @@ def split_documents(lengths: Indices, cp_size: int, least_tokens: int = 1) -> li
     heads = lengths - 2 * cp_size * pieces
     bodies = firsts + heads
 
-    # Sort the heads by length and assign them to ranks in turn, so each gets the same mix.
-    by_length = np.argsort(heads, kind="stable")
-    stream = np.concatenate([by_length[rank::cp_size] for rank in range(cp_size)])
+    # Sort the heads by a token's cost and assign them to ranks in turn, so each gets the same mix.
+    costs = heads if depths is None else heads + 2 * np.pad(depths, (0, whole + 1))
+    by_cost = np.argsort(costs, kind="stable")
+    stream = np.concatenate([by_cost[rank::cp_size] for rank in range(cp_size)])
     offsets = np.empty_like(heads)
     offsets[stream] = np.cumsum(heads[stream]) - heads[stream]
     run = int(heads.sum()) // cp_size

@@ -40,11 +40,16 @@ def length_beyond(dataset: Dataset, limit: int) -> int | None:
     documents, tokens, squares = (
         dataset.index[name].astype(float) for name in ("documents", "real_tokens", "attention_cost")
     )
-    if (at_least := int((squares / tokens).max())) > limit:
-        return at_least
-    # Samuelson's inequality bounds the largest of some numbers by their mean and their variance.
-    spread = np.sqrt((documents - 1) * np.maximum(documents * squares - tokens**2, 0))
-    for pack in np.flatnonzero((tokens + spread) / documents > limit + 0.5):
-        if (longest := int(np.diff(dataset[int(pack)].cu_seqlens).max())) > limit:
+    if dataset.manifest.extras.trees:
+        # The cost is 2 * depth + 1 for each position, and no less than that of any one path.
+        at_least, at_most = (squares / tokens + 1) / 2, np.sqrt(squares)
+    else:
+        # Samuelson's inequality bounds the largest of some numbers by their mean and variance.
+        spread = np.sqrt((documents - 1) * np.maximum(documents * squares - tokens**2, 0))
+        at_least, at_most = squares / tokens, (tokens + spread) / documents
+    if (longest := int(at_least.max())) > limit:
+        return longest
+    for pack in np.flatnonzero(at_most > limit + 0.5):
+        if (longest := int(dataset[int(pack)].lengths().max())) > limit:
             return longest
     return None

@@ -5,14 +5,17 @@ shows how large rounding alone makes the error, and so sets the tolerance.
 Shapes are those of `backends.protocol`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from thdpack.packing.folding import fold
+from thdpack.packing.layout import Layout
 from thdpack.packing.pack import ORIGIN, Pack
 from thdpack.train.backends.protocol import Backend, BackendSetup, PackPlan
 from thdpack.train.backends.variant import Variant
@@ -70,6 +73,28 @@ def batch_of(lengths: Sequence[int], *, pack_size: int, alignment: int = 1) -> B
     return Batch.from_pack(pack, 0)
 
 
+def batch_of_trees(documents: Iterable[bytes], *, pack_size: int, alignment: int = 1) -> Batch:
+    """A pack of these documents, folded into trees. Each byte is an id."""
+    documents = sorted(documents)
+    lengths = np.array(list(map(len, documents)))
+    shared = np.array([0, *(_common_length(*pair) for pair in pairwise(documents))])
+    pack = fold(
+        np.frombuffer(b"".join(documents), dtype=np.uint8),
+        np.concatenate([np.arange(length) > 0 for length in lengths]),
+        lengths,
+        np.where(shared < 2, 0, shared),
+        np.zeros(len(lengths), dtype=ORIGIN),
+        layout=Layout(backend="torch", pack_size=pack_size, align=alignment),
+        pad_id=0,
+    )
+    return Batch.from_pack(pack, 0)
+
+
+def _common_length(first: bytes, second: bytes) -> int:
+    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def draw_inputs(batch: Batch, setup: BackendSetup, variant: Variant | None = None) -> Tensors:
     """The whole pack's q, k, v and dout, and any sinks: random, and the same on every rank.
 
@@ -111,16 +136,32 @@ def run_reference(batch: Batch, inputs: Tensors, dtype: torch.dtype, variant: Va
         "out" if name == "dout" else f"d{name}": torch.zeros_like(tensor, dtype=dtype)
         for name, tensor in inputs.items()
     }
-    starts, lengths = batch.cu_seqlens_padded[:-1].tolist(), batch.cu_seqlens.diff().tolist()
-    for start, length in zip(starts, lengths, strict=True):
-        document = slice(start, start + length)
+    done = torch.zeros(len(batch.input_ids), 1, 1, dtype=torch.bool, device=inputs["q"].device)
+    for document in document_positions(batch):
         given = {name: x if name == "sinks" else x[document] for name, x in inputs.items()}
-        dout = given.pop("dout").to(dtype)
+        # Of the documents that share a position, the first gives its output and takes its `dout`.
+        dout = given.pop("dout").to(dtype).masked_fill(done[document], 0)
         leaves = {name: x.to(dtype, copy=True).requires_grad_() for name, x in given.items()}
         found = _with_gradients(_attention(variant, **leaves), leaves, dout)
+        found["out"] = found["out"].masked_fill(done[document], 0)
+        done[document] = True
         for name, value in found.items():
             results[name][slice(None) if name == "dsinks" else document] += value
     return results
+
+
+def document_positions(batch: Batch) -> list[torch.Tensor]:
+    """Where each document lies in the pack: for a tree, the path to each of its leaves."""
+    starts = batch.cu_seqlens_padded[:-1].tolist()
+    if batch.segment_ends is None or batch.segment_parent is None:
+        lengths = batch.cu_seqlens.diff().tolist()
+        return [start + torch.arange(n) for start, n in zip(starts, lengths, strict=True)]
+    ends, parents, roots = batch.segment_ends.tolist(), batch.segment_parent.tolist(), iter(starts)
+    paths: list[torch.Tensor] = []
+    for segment, (end, parent) in enumerate(zip(ends, parents, strict=True)):
+        own = torch.arange(next(roots) if parent < 0 else ends[segment - 1], end)
+        paths.append(own if parent < 0 else torch.cat([paths[parent], own]))
+    return [paths[leaf] for leaf in sorted(set(range(len(paths))) - set(parents))]
 
 
 def _with_gradients(out: torch.Tensor, leaves: Tensors, dout: torch.Tensor) -> Tensors:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from thdpack.packing.errors import ThdpackError
-from thdpack.packing.layout import is_contiguous, needed_alignment
+from thdpack.packing.layout import is_contiguous, needed_alignment, takes_trees
 from thdpack.train.backends import load_backend
 from thdpack.train.backends.limits import CpComm, check_variants
 from thdpack.train.backends.protocol import BackendSetup
@@ -18,7 +18,7 @@ from thdpack.train.backends.variant import Variant
 from thdpack.train.data.batch import Batch
 from thdpack.train.distributed.launch import describe_failure, given_world_size
 from thdpack.train.distributed.mesh import join_ranks, make_mesh
-from thdpack.train.doctor.comparison import Comparison, batch_of, compare
+from thdpack.train.doctor.comparison import Comparison, batch_of, batch_of_trees, compare
 from thdpack.train.doctor.trial_ranks import launch_trial
 
 
@@ -59,17 +59,22 @@ def run_self_tests(
                 yield test, ThdpackError(describe_failure(error, 0))
 
 
-def trial_packs(alignment: int, cp_size: int = 1) -> dict[str, Batch]:
+def trial_packs(alignment: int, cp_size: int = 1, *, trees: bool = False) -> dict[str, Batch]:
     """The shapes of pack that context-parallel attention is known to get wrong."""
     lengths = [1, 7, 300, 64, 2, 129, 33, 450, 5]
     used = sum(-(-length // alignment) * alignment for length in lengths)
     step = math.lcm(8 * alignment, cp_size)
     pack_size = -(-(used + 50) // step) * step
-    return {
+    packs = {
         "tail padding": batch_of([698], pack_size=pack_size, alignment=alignment),
         "many documents": batch_of(lengths, pack_size=pack_size, alignment=alignment),
         "only padding": Batch.filler(pack_size),
     }
+    if trees:
+        replies = [b"b" * 140, b"b" * 30 + b"c" * 200, b"d", b"e" * 60]
+        documents = [*(b"a" * 300 + reply for reply in replies), b"a" * 9 + b"f" * 5, b"g" * 70]
+        packs["shared prefixes"] = batch_of_trees(documents, pack_size=pack_size)
+    return packs
 
 
 def trial_setup(
@@ -105,7 +110,8 @@ def _on_rank(test: SelfTest) -> dict[str, Comparison]:
         contiguous = is_contiguous(test.backend, test.options)
         alignment = 1 if contiguous else needed_alignment(test.backend, test.cp_size)
         own = {}
-        for name, batch in trial_packs(alignment, test.cp_size).items():
+        packs = trial_packs(alignment, test.cp_size, trees=takes_trees(test.backend))
+        for name, batch in packs.items():
             plan = backend.plan(batch)
             for suffix, variant in (tried or {"": setup.expected_variants[0]}).items():
                 own[name + suffix] = compare(backend, setup, batch, plan, variant)

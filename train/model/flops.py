@@ -1,7 +1,8 @@
 """Model FLOPs: the arithmetic that training on a pack needs, however it is carried out.
 
 A matrix costs 6 FLOPs for each weight and token: a multiplication and an addition, once in the
-forward pass and twice in the backward pass. Padding and recomputation do not count.
+forward pass and twice in the backward pass. Padding and recomputation do not count, and a token
+that documents share counts once.
 """
 
 from collections import Counter
@@ -45,16 +46,19 @@ class FlopCounter:
 
     def count(self, batch: Batch) -> int:
         """The FLOPs of a whole pack."""
-        lengths = batch.cu_seqlens.diff().long()
         return (
-            self.per_token * int(lengths.sum())
+            self.per_token * int(batch.cu_seqlens[-1])
             + self.per_target * int((batch.labels != IGNORE_INDEX).sum())
-            + sum(flops * _pairs(lengths, window) for window, flops in self.per_pair.items())
+            + sum(flops * _pairs(batch, window) for window, flops in self.per_pair.items())
         )
 
 
-def _pairs(lengths: torch.Tensor, window: int | None) -> int:
+def _pairs(batch: Batch, window: int | None) -> int:
     """The queries and keys that meet: a triangle at each document's start, and then a band."""
+    if batch.segment_ends is not None:
+        seen = batch.position_ids[batch.real_mask] + 1
+        return int((seen.clamp(max=window) if window else seen).sum())
+    lengths = batch.cu_seqlens.diff().long()
     width = lengths.clamp(max=window) if window else lengths
     return int((width * (width + 1) // 2 + (lengths - width) * width).sum())
 
