@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-_REPLIES = ("chat", "pairs")
+_FINE_TUNING = ("chat", "pairs")
+_REPLIES = (*_FINE_TUNING, "preference")
 _UNTOKENIZED = ("text", *_REPLIES)
 _ALL = ("tokens", *_UNTOKENIZED)
 
@@ -20,7 +21,7 @@ class Risk:
 
 PREFERENCE = Risk(
     stems="chosen|rejected|(dis)?preferred",
-    kinds=_ALL,
+    kinds=("tokens", "text", *_FINE_TUNING),
     meaning="holds preference data",
     remedy="To train on one side, name its field with --completion-field or --messages-field.",
 )
@@ -45,7 +46,7 @@ _RISKS = (
         stems=f"{_MASK_STEMS}|{_PART}_(len|start|end|tokens|ids|span|range|offset)|(input|src)_len",
         kinds=("tokens",),
         meaning=_WHAT_TO_TRAIN,
-        remedy="If so, give 'labels' or 'loss_mask', with one value for each id.",
+        remedy="If so, give 'labels', 'loss_mask' or 'loss_weights', with one value for each id.",
     ),
     Risk(
         stems=_MASK_STEMS,
@@ -55,10 +56,17 @@ _RISKS = (
     ),
     Risk(
         stems=_MASK_STEMS,
-        kinds=_REPLIES,
+        kinds=_FINE_TUNING,
         meaning=_WHAT_TO_TRAIN,
-        remedy="If it is 0 or false for what is no target, name it with --loss-field. Otherwise "
-        'give "weight": 0 to each such reply, or remove the row.',
+        remedy="If it is a weight, or false for what is no target, name it with --loss-field. "
+        'Otherwise give "weight": 0 to each such reply, or remove the row.',
+    ),
+    Risk(
+        stems=_MASK_STEMS,
+        kinds=("preference",),
+        meaning=_WHAT_TO_TRAIN,
+        remedy="To have a row's number in the batch, give --keep-fields. To have a message's key "
+        "read as its weight, give --loss-field.",
     ),
     Risk(
         stems="reasoning|rationale|think|thought|cot(_|$)",
@@ -89,7 +97,7 @@ _RISKS = (
     ),
     Risk(
         stems="^history$",
-        kinds=("pairs",),
+        kinds=("pairs", "preference"),
         meaning="is part of the prompt",
         remedy="If it holds [question, answer] pairs, give --format chat.",
     ),
@@ -114,6 +122,13 @@ _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|\W+")
 _DESCRIPTIVE = re.compile(
     rf"^(n|num)_(?!{_PART}_tokens)|(?<!start)(?<!position)_(id|url|hash|count|source|fingerprint)$"
 )
+
+_WORTH_KEEPING = re.compile(r"(^|_)(reward|advantage|score|margin|log_?p(rob)?)s?(_|$)")
+
+
+def is_worth_keeping(path: str) -> bool:
+    """Whether a row's field is named like a number that a loss could use."""
+    return "]." not in path and bool(_WORTH_KEEPING.search(snake_case(path)))
 
 
 def snake_case(name: str) -> str:

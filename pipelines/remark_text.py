@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from thdpack.packing.format.manifest import Remark, Source, SourceFile
-from thdpack.pipelines.field_risks import PREFERENCE, Risk, risk_of, snake_case
+from thdpack.pipelines.field_risks import PREFERENCE, Risk, is_worth_keeping, risk_of, snake_case
 from thdpack.pipelines.remark_totals import OTHER_FIELDS
 from thdpack.pipelines.remarks import NOTES, Note
 from thdpack.pipelines.wording import plural
@@ -58,6 +58,8 @@ def ignored_of(sources: Sequence[Source]) -> list[Finding]:
             message = f"The field '{path}' was ignored in {plural(count, 'row')}"
         message += f" (first at {example})"
         message += f", but its name suggests that it {risk.meaning}. {risk.remedy}" if risk else "."
+        if not risk and is_worth_keeping(path):
+            message += " To have it in the batch, name it with --keep-fields."
         found.append(
             Finding(name=path, count=count, example=example, warning=bool(risk), message=message)
         )

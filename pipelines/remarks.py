@@ -75,7 +75,8 @@ NOTES = {
         "row",
         "had a false label or kto_tag, which marks a reply as undesirable, so no reply there is "
         "a target",
-        "If the field means something else, give --ignore-fields label.",
+        "For KTO, give --keep-fields with that field's name. If it means something else, give "
+        "--ignore-fields label.",
     ),
     "unjudged_replies": Note(
         "row",
@@ -98,7 +99,14 @@ NOTES = {
     "weight_not_applied": Note(
         "row",
         "had a loss weight other than 0 or 1, which was read as 1",
-        "Every target weighs the same. Set the weight to 0 for text that must not be trained on.",
+        "Give it as 'loss_weight', since 'loss' and 'train' only switch. A reply's reasoning and "
+        "tool calls can only have one weight together.",
+    ),
+    "weighted_row": Note(
+        "row",
+        "had loss weights other than 0 and 1",
+        "Each target's loss is multiplied by its weight.",
+        warns=False,
     ),
     "flag_trains_other_role": Note(
         "row",
@@ -118,6 +126,29 @@ NOTES = {
     ),
     "no_system_field": Note(
         "row", "had nothing in the field that --system-field names", "Check the field's name."
+    ),
+    # Preference pairs and kept fields
+    "identical_sides": Note(
+        "pair",
+        "had the same tokens on both sides",
+        "Such a pair is kept, but teaches no preference. Remove its row.",
+    ),
+    "empty_side": Note(
+        "pair",
+        "had a side whose reply is empty",
+        "That side's targets only end the text. If its reply is missing, remove the row.",
+    ),
+    "kept_list_one_short": Note(
+        "row",
+        "had a kept list with one value fewer than it has tokens, which was read as one for each "
+        "token but the first",
+        "That suits log-probabilities. If it is the added EOS that lacks a value, append one.",
+    ),
+    "kept_value_changed": Note(
+        "row",
+        "had a kept value that float32 changes: a whole number above 16,777,216, or one so small "
+        "that it becomes 0",
+        "If it is an id or a count, number it from 0. Otherwise scale it.",
     ),
     # --targets each
     "several_documents": Note(

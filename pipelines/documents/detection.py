@@ -11,26 +11,25 @@ import xxhash
 from thdpack.packing.errors import ThdpackError
 from thdpack.pipelines.documents.fields import (
     DetectedFormat,
+    NoFieldsError,
+    PreferenceFields,
     SourceKind,
     listing,
     optional,
     plain_name,
 )
+from thdpack.pipelines.documents.kept_fields import describe_kept, find_kept
 from thdpack.pipelines.documents.messages import preference, spellings
 from thdpack.pipelines.documents.messages.lists import as_messages, is_message
 from thdpack.pipelines.documents.messages.loss_flags import as_number
 from thdpack.pipelines.documents.messages.values import is_list, parse_if_printed
 from thdpack.pipelines.documents.token_rows import OPTIONAL_TOKEN_FIELDS, OTHER_ID_FIELDS, holds_ids
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
-from thdpack.pipelines.options import RowFormat, SourceOptions
+from thdpack.pipelines.options import Overlong, RowFormat, SourceOptions, Targets
 from thdpack.pipelines.rows import Row
 
 _FLAGS = "--text-field, --messages-field, or --prompt-field and --completion-field"
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|from|content|value)': ")
-
-
-class NoFieldsError(ThdpackError):
-    """The sampled rows lack the fields of every format. Later rows may still have them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +38,7 @@ class _Candidate:
 
     shape: RowFormat
     fields: tuple[str, ...]
+    is_preference: bool = False  # then the fields are any prompt's, the chosen and the rejected
 
     def __str__(self) -> str:
         return f"{self.shape} ({listing(self.fields)})"
@@ -66,7 +66,11 @@ def detect(
     do, the error lists the fields that were found.
     """
     found = list(dict.fromkeys(name for row in sample for name in row))
-    candidate = _from_options(options) or _from_field_names(sample, found, options.format)
+    candidate = (
+        _from_options(options)
+        or _from_sides(sample, found, options)
+        or _from_field_names(sample, found, options.format)
+    )
     spelled = {plain_name(name): name for name in reversed(found)}
     missing = [name for name in candidate.fields if plain_name(name) not in spelled]
     if sample and missing:
@@ -82,7 +86,12 @@ def detect(
 
     candidate = replace(candidate, fields=as_in_rows(candidate.fields))
     detected = _describe(candidate, sample, options, tokenizer, template)
-    return replace(detected, fields=as_in_rows(detected.fields))
+    detected = replace(detected, fields=as_in_rows(detected.fields))
+    has_sides = candidate.is_preference
+    if kept := find_kept(sample, options.keep_fields or "", has_sides=has_sides):
+        description = f"{detected.description}, keeping {describe_kept(kept)}"
+        detected = replace(detected, kept=kept, description=description)
+    return _as_preference(detected, candidate.fields, sample, options) if has_sides else detected
 
 
 def _from_options(options: SourceOptions) -> _Candidate | None:
@@ -106,6 +115,40 @@ def _from_options(options: SourceOptions) -> _Candidate | None:
             "Give just one."
         )
     return candidate
+
+
+def _from_sides(sample: list[Row], found: list[str], options: SourceOptions) -> _Candidate | None:
+    """The format of preference rows. Token ids and a text win over it, unless --format says."""
+    if options.format not in (None, RowFormat.CHAT, RowFormat.PAIRS, RowFormat.ALPACA):
+        return None
+    names = preference.find_fields(sample, _left_out(options))
+    if names is None or (
+        options.format is None and not {"input_ids", "text"}.isdisjoint(map(plain_name, found))
+    ):
+        return None
+    is_alpaca = names.prompt == "instruction" or options.format == RowFormat.ALPACA
+    is_alpaca &= names.prompt is not None and _first_message(sample, names.chosen) is None
+    shape = RowFormat.ALPACA if is_alpaca else RowFormat.PAIRS
+    return _Candidate(shape, tuple(filter(None, names)), is_preference=True)
+
+
+def _as_preference(
+    detected: DetectedFormat, needed: tuple[str, ...], sample: list[Row], options: SourceOptions
+) -> DetectedFormat:
+    """Complete the format of preference rows, and say how to have the chosen side alone."""
+    names = PreferenceFields(*(None, *needed)[-3:])
+    detected = replace(
+        detected, kind=SourceKind.PREFERENCE, preference=names, targets=Targets.ASSISTANT
+    )
+    row = next(row for row in sample if preference.is_side(optional(row, names.chosen)))
+    alone = f"To train on the chosen side alone, give {preference.flags_for_chosen(row, detected)}"
+    if options.overlong == Overlong.SPLIT:
+        raise ThdpackError(
+            "The rows are preference pairs, which stay in one pack and so cannot be split. Give "
+            f"--overlong drop, truncate or error. {alone}"
+        )
+    unused = "" if options.targets == Targets.ASSISTANT else " --targets does not apply to pairs."
+    return replace(detected, description=f"{detected.description}.{unused} {alone}")
 
 
 def _from_field_names(sample: list[Row], found: list[str], wanted: RowFormat | None) -> _Candidate:
@@ -142,7 +185,7 @@ def _from_field_names(sample: list[Row], found: list[str], wanted: RowFormat | N
 
 
 def _rarer_candidates(sample: list[Row], names: set[str]) -> list[_Candidate]:
-    """The formats to try for rows that have no usual field. Preference data is an error."""
+    """The formats to try for rows that have no usual field. A chosen reply alone is an error."""
     if not names.isdisjoint(spellings.CHOSEN):
         for row in sample:
             if error := preference.refusal_of_chosen(row):
@@ -198,7 +241,9 @@ def _describe(
     shape, names = candidate.shape, candidate.fields
     if shape == RowFormat.TOKENS:
         left_out = _left_out(options)
-        read = (plain_name(names[0]), *(n for n in OPTIONAL_TOKEN_FIELDS if n not in left_out))
+        named = [plain_name(options.loss_field)] if options.loss_field else []
+        others = (n for n in (*OPTIONAL_TOKEN_FIELDS, *named) if n not in left_out)
+        read = tuple(dict.fromkeys((plain_name(names[0]), *others)))
         filled = {plain_name(key) for row in sample for key in row if row[key] is not None}
         seen = [name for name in read if name in filled]
         description = f"token ids in {listing(seen or names)}"
@@ -208,6 +253,7 @@ def _describe(
             fields=read,
             description=description,
             masked=True,
+            loss_field=options.loss_field,
         )
     if tokenizer is None:
         raise ThdpackError(
@@ -241,7 +287,9 @@ def _describe_replies(
     shape, names = candidate.shape, candidate.fields
     firsts = (_first_message(sample, name) for name in names)
     first = next((message for message in firsts if message is not None), None)
-    if shape == RowFormat.CHAT:
+    if candidate.is_preference:
+        label = "preference pairs"
+    elif shape == RowFormat.CHAT:
         label = "ShareGPT conversations" if first and "from" in first else "messages"
     else:
         label = "Alpaca instructions" if shape == RowFormat.ALPACA else "prompt/completion pairs"
@@ -259,9 +307,11 @@ def _describe_replies(
     )
     # ms-swift reads the rarer pairs as conversations. Fields that the user names are just a pair.
     is_usual = tuple(map(plain_name, names)) in spellings.PAIR
+    is_usual |= candidate.is_preference and plain_name(names[0]) == "prompt"
     is_rarer = not (is_usual or options.named_fields or options.format)
     asked = options.format == RowFormat.CHAT or template is not None
-    if (
+    is_one_text = candidate.is_preference and len(names) == 2 and first is None  # it has no turns
+    if not is_one_text and (
         asked
         or shape == RowFormat.CHAT
         or first is not None
@@ -278,9 +328,13 @@ def _optional_fields(candidate: _Candidate, sample: list[Row], options: SourceOp
     names = [
         *(spellings.ALPACA_INPUT if candidate.shape == RowFormat.ALPACA else ()),
         *(spellings.SYSTEM_BESIDE_INPUT if needed[0] == "input" else ()),
-        *(plain_name(name) for name in (options.system_field, options.loss_field) if name),
-        *spellings.BESIDE_ANY_CONVERSATION,
+        *([plain_name(options.system_field)] if options.system_field else ()),
     ]
+    if candidate.is_preference:
+        names += spellings.BESIDE_PREFERENCES
+    else:
+        names += [plain_name(options.loss_field)] if options.loss_field else []
+        names += spellings.BESIDE_ANY_CONVERSATION
     left_out = {*needed, *_left_out(options)}
     labels = (as_number(optional(row, "label")) or 0 for row in sample)
     if options.loss_field != "label" and any(label > 1 for label in labels):

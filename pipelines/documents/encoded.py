@@ -1,19 +1,20 @@
 """What an encoder returns: a batch of documents as flat arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.packing.pack import DOCUMENTS_IN_A_ROW
+from thdpack.pipelines.documents.weights import WEIGHT
 from thdpack.pipelines.remarks import Remarks
 from thdpack.pipelines.rows import RowError
 
 SPELLS_CONTROL_TOKEN = "spells_control_token"
 
-Document = tuple[NDArray[np.uint32], NDArray[np.bool_] | None]  # ids, and which are targets
+Document = tuple[NDArray[np.uint32], NDArray[Any] | None]  # ids, and a loss mask or weights
 _EMPTY: Document = (np.empty(0, np.uint32), None)
 
 
@@ -65,11 +66,46 @@ class Encoded:
         return cls(
             ids=np.concatenate([_EMPTY[0], *(ids for ids, _ in documents)]),
             lengths=np.array([len(ids) for ids, _ in documents], np.int64),
-            loss_mask=loss_mask,
             documents_per_row=np.array(counts, np.int64) if len(documents) > len(counts) else None,
             errors=errors,
             remarks=remarks,
+        ).with_targets(loss_mask)
+
+    def with_targets(self, targets: NDArray[Any] | None) -> Self:
+        """A copy with this loss mask, or with these weights, of which 0 is no target."""
+        values = {key: own for key, own in self.values.items() if key != WEIGHT}
+        if targets is not None and targets.dtype != np.bool_:
+            weights, targets = targets.astype(np.float32), targets != 0
+            weights[~targets] = 1  # as if the key were missing, so that batches make no difference
+            if (weights != 1).any():
+                values[WEIGHT] = weights
+        return replace(self, loss_mask=targets, values=values)
+
+    def without(self, documents: NDArray[np.bool_]) -> Self:
+        """A copy that lacks these documents. A row that has none left gets an empty one."""
+        rows, within_row = self.origins()
+        left = np.bincount(rows[~documents], minlength=(within_row == 0).sum())
+        listed = ~documents | ((left[rows] == 0) & (within_row == 0))
+        tokens, sizes = (~documents).repeat(self.lengths), self.group_sizes
+        kept = replace(
+            self,
+            ids=self.ids[tokens],
+            lengths=np.where(documents, 0, self.lengths)[listed],
+            loss_mask=None if self.loss_mask is None else self.loss_mask[tokens],
+            documents_per_row=np.maximum(left, 1) if left.max(initial=0) > 1 else None,
+            values={key: own[tokens] for key, own in self.values.items()},
+            group_sizes=None if sizes is None else np.where(documents, 0, sizes)[listed],
         )
+        if WEIGHT in kept.values and (kept.values[WEIGHT] == 1).all():
+            del kept.values[WEIGHT]
+        return kept
+
+    def rejecting(self, errors: dict[int, RowError]) -> Self:
+        """A copy in which these rows are bad too."""
+        if not errors:
+            return self
+        kept = self.without(np.isin(self.origins()[0], list(errors)))
+        return replace(kept, errors=errors | self.errors)
 
     def origins(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each document, its row in the batch and its number within that row."""

@@ -4,13 +4,18 @@ import datetime
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from thdpack.pipelines.documents.encoded import Encoded
-from thdpack.pipelines.documents.fields import DetectedFormat, SourceKind
+from thdpack.pipelines.documents.fields import DetectedFormat, SourceKind, plain_name
+from thdpack.pipelines.documents.kept_fields import Places, keep_fields
+from thdpack.pipelines.documents.preference_pairs import as_pairs
 from thdpack.pipelines.documents.text import PairEncoder, TextEncoder
 from thdpack.pipelines.documents.token_rows import TokenRowEncoder
 from thdpack.pipelines.documents.tokenizer.engine import Engine
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
 from thdpack.pipelines.documents.unused_fields import count_unused
+from thdpack.pipelines.documents.weights import WEIGHT
 from thdpack.pipelines.rows import Row
 
 
@@ -29,12 +34,14 @@ class Encoder:
         today: datetime.date,
         input_bytes: float = math.inf,
     ) -> None:
-        self._fields = row_format.fields
+        self._format, self._columns = row_format, row_format.columns
+        self._places: Places | None = None
         self._engine = None
         self._encode: Callable[[list[Row]], Encoded]
         if row_format.kind == SourceKind.TOKENS:
             vocab_size = tokenizer.vocab_size if tokenizer else None
-            self._encode = TokenRowEncoder(row_format.fields, vocab_size).encode
+            token_rows = TokenRowEncoder(row_format, vocab_size)
+            self._encode, self._places = token_rows.encode, token_rows.places
             return
         assert tokenizer is not None, "detect() asks for one"
         self._engine = Engine(tokenizer, input_bytes)
@@ -50,7 +57,19 @@ class Encoder:
     def encode(self, rows: list[Row]) -> Encoded:
         """Each row's documents or error. A fault that no row causes is raised instead."""
         encoded = self._encode(rows)
-        count_unused(rows, self._fields, encoded.remarks.ignored)
+        ignored = encoded.remarks.ignored
+        count_unused(rows, self._columns, ignored)
+        if self._format.preference:
+            encoded = as_pairs(encoded, self._format.preference)
+        if self._format.kept:
+            encoded = keep_fields(rows, encoded, self._format, self._places)
+            kept = {plain_name(column) for field in self._format.kept for column in field.columns}
+            for path in [path for path in ignored.counts if plain_name(path) in kept]:
+                del ignored.counts[path], ignored.first_rows[path]
+        if WEIGHT in encoded.values:
+            rows_of_tokens = encoded.origins()[0].repeat(encoded.lengths)
+            weighted = np.unique(rows_of_tokens[encoded.values[WEIGHT] != 1])
+            encoded.remarks.notes.add("weighted_row", int(weighted[0]), len(weighted))
         return encoded
 
     @property

@@ -8,9 +8,14 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from thdpack.packing.errors import ThdpackError
 from thdpack.packing.options import Choice
 from thdpack.pipelines.options import RowFormat, Targets
 from thdpack.pipelines.rows import Row, RowError
+
+
+class NoFieldsError(ThdpackError):
+    """The sampled rows lack the fields of every format. Later rows may still have them."""
 
 
 class SourceKind(Choice):

@@ -3,20 +3,23 @@
 That needs each token's offsets in the text, which the fast engine does not give. They follow from
 the tokens' sizes in bytes, if those add up to the text's size and each token's first byte is then
 in its place. Any other text, such as one that a normalizer changed, goes to the reference engine.
+
+If the spans have weights, a mask holds floats: 0, or the weight of a token's last target character.
 """
 
 from collections.abc import Mapping
 from itertools import chain
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.pipelines.documents.tokenizer.engine import Engine, Lengths
 from thdpack.pipelines.documents.tokenizer.reference import Ids, ReferenceEngine
+from thdpack.pipelines.documents.weights import Span as Span
+from thdpack.pipelines.documents.weights import Weights as Weights
 
-Span = tuple[int, int]  # the start and stop of some characters of a text
-Mask = NDArray[np.bool_]
+Mask = NDArray[Any]  # booleans, or weights
 
 
 class Masked(NamedTuple):
@@ -44,23 +47,50 @@ class Masked(NamedTuple):
         return Masked(np.concatenate(ids), np.concatenate(masks), lengths)
 
 
-def encode_with_masks(engine: Engine, texts: list[tuple[str, list[Span]]]) -> Masked:
-    """The texts' ids and loss masks. No special token, such as BOS, is added."""
+def encode_with_masks(
+    engine: Engine,
+    texts: list[tuple[str, list[Span]]],
+    weights: Mapping[int, Weights] | None = None,
+) -> Masked:
+    """The texts' ids and loss masks. No special token, such as BOS, is added.
+
+    `weights` are those of the spans of the texts with these numbers.
+    """
+    if not weights:
+        return _encode(engine, texts, None)
+    weighted = _encode(engine, [texts[number] for number in weights], list(weights.values()))
+    cuts = weighted.lengths.cumsum()[:-1]
+    documents = zip(np.split(weighted.ids, cuts), np.split(weighted.mask, cuts), strict=True)
+    others = [("", []) if number in weights else text for number, text in enumerate(texts)]
+    return _encode(engine, others, None).replacing(dict(zip(weights, documents, strict=True)))
+
+
+def _encode(
+    engine: Engine, texts: list[tuple[str, list[Span]]], weights: list[Weights] | None
+) -> Masked:
     if texts and engine.has_fast():
-        masked, unsure = _by_sizes(engine, texts)
+        masked, unsure = _by_sizes(engine, texts, weights)
     else:
         masked, unsure = Masked.empty(len(texts)), list(range(len(texts)))
     if unsure:
         engine.record_use("tokenizers")
     return masked.replacing(
-        {number: mask_by_offsets(engine.loaded.reference, *texts[number]) for number in unsure}
+        {
+            number: mask_by_offsets(
+                engine.loaded.reference, *texts[number], weights[number] if weights else None
+            )
+            for number in unsure
+        }
     )
 
 
-def mask_by_offsets(reference: ReferenceEngine, text: str, spans: list[Span]) -> tuple[Ids, Mask]:
+def mask_by_offsets(
+    reference: ReferenceEngine, text: str, spans: list[Span], weights: Weights | None = None
+) -> tuple[Ids, Mask]:
     """A text's ids and loss mask, from the offsets that the reference engine gives."""
     ids, offsets = reference.encode_with_offsets(text)
-    return ids, _overlapping(offsets[:, 0], offsets[:, 1], np.array(spans, np.int64).reshape(-1, 2))
+    places = offsets[:, 0], offsets[:, 1], np.array(spans, np.int64).reshape(-1, 2)
+    return ids, _overlapping(*places) if weights is None else _weighted(*places, weights)
 
 
 def without(spans: list[Span], holes: list[Span]) -> list[Span]:
@@ -75,7 +105,9 @@ def without(spans: list[Span], holes: list[Span]) -> list[Span]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _by_sizes(engine: Engine, texts: list[tuple[str, list[Span]]]) -> tuple[Masked, list[int]]:
+def _by_sizes(
+    engine: Engine, texts: list[tuple[str, list[Span]]], weights: list[Weights] | None
+) -> tuple[Masked, list[int]]:
     """All texts at once, and the numbers of those whose tokens do not spell them."""
     ids, lengths = engine.encode([text for text, _ in texts])
     sizes, firsts = engine.loaded.token_bytes.sizes_and_firsts(ids)
@@ -96,7 +128,9 @@ def _by_sizes(engine: Engine, texts: list[tuple[str, list[Span]]]) -> tuple[Mask
     edges = np.fromiter(chain.from_iterable(chain.from_iterable(in_bytes)), np.int64).reshape(-1, 2)
     owners = np.arange(len(texts)).repeat(list(map(len, in_bytes)))
     edges += (offsets[bounds[:-1]] + added)[owners, None]
-    mask = _overlapping(offsets[:-1], offsets[1:], edges[~unsure[owners]])
+    sure = ~unsure[owners]
+    places = offsets[:-1], offsets[1:], edges[sure]
+    mask = _weighted(*places, np.concatenate(weights)[sure]) if weights else _overlapping(*places)
     return Masked(ids, mask, lengths), np.flatnonzero(unsure).tolist()
 
 
@@ -118,6 +152,15 @@ def _overlapping(
     runs = np.diff(edges, prepend=0, append=len(starts))  # of other tokens and of targets, in turn
     is_target: Mask = np.arange(len(runs)) % 2 == 1
     return is_target.repeat(runs)
+
+
+def _weighted(
+    starts: NDArray[np.int64], stops: NDArray[np.int64], spans: NDArray[np.int64], weights: Weights
+) -> Mask:
+    """For each token, the weight of the last span that it overlaps, or 0."""
+    begun = spans[:, 0].searchsorted(stops)  # how many spans start before the token stops
+    overlaps = np.append(0, spans[:, 1])[begun] > starts
+    return np.append(0.0, weights)[begun * overlaps]
 
 
 def _in_bytes(text: str, spans: list[Span]) -> list[Span]:

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.encoded import SPELLS_CONTROL_TOKEN, Encoded
 from thdpack.pipelines.documents.fields import DetectedFormat
-from thdpack.pipelines.documents.masks import Mask, Span, encode_with_masks
-from thdpack.pipelines.documents.messages.pairs import read_pair
+from thdpack.pipelines.documents.masks import Mask, encode_with_masks
+from thdpack.pipelines.documents.messages.pairs import Pair, read_pair, read_sides
 from thdpack.pipelines.documents.tokenizer.engine import Engine, Lengths
 from thdpack.pipelines.documents.tokenizer.reference import Ids
 from thdpack.pipelines.remarks import Remarks
 from thdpack.pipelines.rows import Row, RowError
+
+_EMPTY = Pair("", [])
 
 
 class TextFrame:
@@ -136,41 +138,60 @@ class TextEncoder:
 
 
 class PairEncoder:
-    """Encodes a prompt and its completion as one text. The completion and EOS are the targets."""
+    """Encodes a prompt and its completion as one text. The completion and EOS are the targets.
+
+    A preference row gives three documents, which `preference_pairs` makes a pair of.
+    """
 
     def __init__(self, row_format: DetectedFormat, engine: Engine) -> None:
         self._format, self._engine = row_format, engine
+        self._read = read_sides if row_format.preference else read_pair
         self._frame = TextFrame(engine)
 
     def encode(self, rows: list[Row]) -> Encoded:
         errors, remarks = {}, Remarks()
-        texts: list[tuple[str, list[Span]]] = []
-        trains_prompt, trains_completion, trains_eos = np.zeros((3, len(rows)), np.bool_)
+        pairs, counts = list[Pair](), list[int]()
         for number, row in enumerate(rows):
             try:
-                pair = read_pair(row, self._format)
-                fields.utf8(pair.text)
-                self._engine.check_breaks(pair.text)
+                own, account = self._read(row, self._format)
+                for pair in own:
+                    fields.utf8(pair.text)
+                    self._engine.check_breaks(pair.text)
             except RowError as error:
-                errors[number] = error
-                texts.append(("", []))
-                continue
-            texts.append((pair.text, pair.completion))
-            trains_prompt[number] = pair.trains_prompt
-            trains_completion[number] = pair.trains_completion
-            trains_eos[number] = pair.trains_eos
-            for code in pair.account.notes:
-                remarks.notes.add(code, number)
-            for path in pair.account.ignored_once():
-                remarks.ignored.add(path, number)
-        ids, masks, lengths = encode_with_masks(self._engine, texts)
-        self._frame.note_control_tokens(ids, lengths, remarks)
+                errors[number], own = error, [_EMPTY]
+            else:
+                for code in account.notes:
+                    remarks.notes.add(code, number)
+                for path in account.ignored_once():
+                    remarks.ignored.add(path, number)
+            pairs += own
+            counts.append(len(own))
+        ids, masks, lengths = encode_with_masks(
+            self._engine,
+            [(pair.text, pair.completion) for pair in pairs],
+            {at: pair.weights for at, pair in enumerate(pairs) if pair.weights is not None},
+        )
+        documents_per_row = np.array(counts, np.int64)
+        by_row = np.add.reduceat(lengths, documents_per_row.cumsum() - documents_per_row)
+        self._frame.note_control_tokens(ids, by_row, remarks)
         ids, lengths, in_completion = self._frame.wrap(ids, lengths, masks)
         assert in_completion is not None
-        loss_mask = np.where(
-            in_completion, trains_completion.repeat(lengths), trains_prompt.repeat(lengths)
-        )
-        loss_mask[lengths.cumsum()[(lengths > 0) & ~trains_eos] - 1] = False
         return Encoded(
-            ids=ids, lengths=lengths, loss_mask=loss_mask, errors=errors, remarks=remarks
-        )
+            ids=ids,
+            lengths=lengths,
+            documents_per_row=documents_per_row if len(pairs) > len(rows) else None,
+            errors=errors,
+            remarks=remarks,
+        ).with_targets(_targets(pairs, in_completion, lengths))
+
+
+def _targets(pairs: list[Pair], in_completion: Mask, lengths: Lengths) -> Mask:
+    """The loss mask of these pairs, or their weights if any has some."""
+    flags = np.array([(p.trains_prompt, p.trains_completion, p.trains_eos) for p in pairs])
+    prompt, completion, eos = flags.reshape(-1, 3).T
+    targets = np.where(
+        in_completion, in_completion * completion.repeat(lengths), prompt.repeat(lengths)
+    )
+    differs = (lengths > 0) & (eos != 1)
+    targets[lengths.cumsum()[differs] - 1] = eos[differs]
+    return targets

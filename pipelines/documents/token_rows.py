@@ -4,15 +4,17 @@ A row that another trainer has packed is taken apart into its documents.
 """
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.encoded import Document, Encoded
+from thdpack.pipelines.documents.fields import DetectedFormat
+from thdpack.pipelines.documents.messages.loss_flags import as_number
+from thdpack.pipelines.documents.messages.values import is_blank
 from thdpack.pipelines.documents.packed_rows import (
     BOUNDARIES_BY_DOCUMENT,
     BOUNDARIES_BY_TOKEN,
@@ -20,6 +22,7 @@ from thdpack.pipelines.documents.packed_rows import (
     STARTS,
     find_documents,
 )
+from thdpack.pipelines.documents.weights import NEGATIVE_REMEDY, check_range
 from thdpack.pipelines.remarks import Remarks
 from thdpack.pipelines.rows import Row, RowError
 
@@ -31,13 +34,17 @@ _OTHER_MASKS = (
     *("loss_masks", "completion_masks", "assistant_mask", "assistant_tokens_mask"),
     *("label_mask", "labels_mask", "token_mask", "token_loss_mask"),
 )
+_ROW_WEIGHTS = ("loss_weight", "loss_scale")  # a list, as in ms-swift, or one for the whole row
+_RARER_WEIGHTS = ("weights", "weight")  # Tinker's; read only if there is one for each id
+_WEIGHTS = ("loss_weights", "token_weights", "label_weights", *_ROW_WEIGHTS, *_RARER_WEIGHTS)
+_MASKS_WITH_WEIGHTS = ("loss_mask", "loss_masks", "token_loss_mask")  # if they hold floats
 _FIRST_TARGET = "answer_start_idx"  # NeMo's, in a row that is not packed
 _BOUNDARIES = (*BOUNDARIES_BY_DOCUMENT, *BOUNDARIES_BY_TOKEN)
 # These are read only if they hold a list: a `seq_idx` of 7 is the row's number, for example.
-_IF_LISTS = frozenset((*_OTHER_MASKS, *_BOUNDARIES))
+_IF_LISTS = frozenset((*_OTHER_MASKS, *_BOUNDARIES, *_WEIGHTS))
 OPTIONAL_TOKEN_FIELDS = (
     *("labels", *_MASKS, "attention_mask"),
-    *(*_OTHER_MASKS, _FIRST_TARGET, *_BOUNDARIES),
+    *(*_OTHER_MASKS, _FIRST_TARGET, *_BOUNDARIES, *_WEIGHTS),
 )
 
 _IGNORED_LABEL = -100
@@ -51,10 +58,41 @@ def holds_ids(value: Any) -> bool:
     return False
 
 
-class TokenRowEncoder:
-    """Encodes rows whose ids are in `names[0]`. The other names are the optional fields."""
+class _Layout(NamedTuple):
+    """Where a row's documents are, and its loss mask or weights, which may be `shifted`."""
 
-    def __init__(self, names: Sequence[str], vocab_size: int | None) -> None:
+    ids: NDArray[Any]
+    spans: list[slice]
+    mask: NDArray[Any] | None = None
+    labels: NDArray[Any] | None = None
+    shifted: bool = False
+
+    def cut(self, values: NDArray[Any], first: Any) -> list[NDArray[Any]]:
+        """Each document's part of a list that is laid out as the mask is.
+
+        Undoing a shift leaves no value for a document's first token, which gets `first`.
+        """
+        if not self.shifted:
+            return [values[span] for span in self.spans]
+        parts = zip(self.spans, self.documents(), strict=True)
+        return [np.append(first, values[span])[: len(ids)] for span, ids in parts]
+
+    def documents(self) -> list[NDArray[Any]]:
+        """Each one's ids. Shifting left the last only in the labels, so a target is put back."""
+        if not self.shifted or self.labels is None or self.mask is None:
+            return [self.ids[span] for span in self.spans]
+        return [
+            np.append(self.ids[span], self.labels[span][-1:][self.mask[span][-1:] != 0])
+            for span in self.spans
+        ]
+
+
+class TokenRowEncoder:
+    """Encodes rows whose ids are in the format's first field. The others are optional."""
+
+    def __init__(self, row_format: DetectedFormat, vocab_size: int | None) -> None:
+        names, named = row_format.fields, row_format.loss_field
+        self._loss_field = named and fields.plain_name(named)
         self._ids_field, self._vocab_size = names[0], vocab_size
         self._optional = {fields.plain_name(name): name for name in names[1:]}
 
@@ -68,11 +106,25 @@ class TokenRowEncoder:
                 results.append(error)
         return Encoded.join(results, remarks)
 
-    def _documents(self, row: Row, number: int, remarks: Remarks) -> Document | list[Document]:
+    def places(self, row: Row) -> tuple[int, NDArray[np.int64]]:
+        """A good row's number of ids, and where its lists have the value for each token, or -1."""
+        layout = self._layout(row, 0, Remarks())
+        return len(layout.ids), np.concatenate(layout.cut(np.arange(len(layout.ids)), -1))
+
+    def _documents(self, row: Row, number: int, remarks: Remarks) -> list[Document]:
+        layout = self._layout(row, number, remarks)
+        ids = list(map(self._checked, layout.documents()))
+        remarks.notes.add("packed_row", number, len(ids) > 1)
+        remarks.notes.add("shifted_targets", number, layout.shifted)
+        if layout.mask is None:
+            return [(own, None) for own in ids]
+        return list(zip(ids, layout.cut(layout.mask, False), strict=True))
+
+    def _layout(self, row: Row, number: int, remarks: Remarks) -> _Layout:
         ids = _integers(self._ids_field, fields.required(row, self._ids_field))
         columns = self._columns(row, len(ids), number, remarks)
         if not columns:
-            return self._checked(ids), None
+            return _Layout(ids, [slice(0, len(ids))])
         labels = columns.pop("labels", None)
         bounds = {n: columns.pop(n) for n in list(columns) if n in _BOUNDARIES}
         is_packed = bool(bounds)
@@ -82,6 +134,7 @@ class TokenRowEncoder:
             is_packed |= attention.max() > 1
         masks = [*columns.values(), *([] if labels is None else [labels != _IGNORED_LABEL])]
         mask = np.logical_and.reduce(masks) if masks else None
+        weights = [own for own in columns.values() if own.dtype.kind == "f"]
 
         spans = [slice(0, len(ids))]
         if bounds:
@@ -100,16 +153,11 @@ class TokenRowEncoder:
                 f"labels[{at}] is {labels[at]} where the id is {ids[at]}. Each label must be "
                 f"its own id or {_IGNORED_LABEL}: do not shift labels, as the loader does that.",
             )
-        documents = [
-            _unshifted(ids[span], mask[span], None if labels is None else labels[span])
-            if shifted and mask is not None
-            else (ids[span], None if mask is None else mask[span])
-            for span in spans
-        ]
-        checked: list[Document] = [(self._checked(own), targets) for own, targets in documents]
-        remarks.notes.add("packed_row", number, len(checked) > 1)
-        remarks.notes.add("shifted_targets", number, shifted)
-        return checked
+        if weights:
+            with np.errstate(over="ignore"):
+                mask = np.prod([mask, *weights], axis=0, dtype=np.float64)
+            check_range(mask)
+        return _Layout(ids, spans, mask, labels, shifted)
 
     def _columns(
         self, row: Row, length: int, number: int, remarks: Remarks
@@ -124,7 +172,18 @@ class TokenRowEncoder:
         for name, key in keys.items():
             if (value := row[key]) is None:
                 continue
-            if name in _IF_LISTS and not _is_list(value, flat=name in POSITIONS):
+            is_named = name == self._loss_field and name not in ("labels", "attention_mask")
+            if (is_named or name in _ROW_WEIGHTS) and not _is_list(value, flat=False):
+                if not is_blank(value):
+                    weight = as_number(value)
+                    columns[name] = _weights(
+                        name, value if weight is None else [weight] * length, length
+                    )
+            elif is_named:
+                columns[name] = _weights(name, value, length)
+            elif (name in _IF_LISTS and not _is_list(value, flat=name in POSITIONS)) or (
+                name in _RARER_WEIGHTS and len(_parsed(value)) != length
+            ):
                 remarks.ignored.add(key, number)
             elif name == _FIRST_TARGET:
                 columns[name] = np.arange(length) >= _integers(name, [_parsed(value)])[0]
@@ -186,21 +245,55 @@ def _integers(name: str, value: Any, *, flags: bool = False) -> NDArray[Any]:
 
 def _column(name: str, value: Any, length: int) -> NDArray[Any]:
     """A mask, the labels or a field of boundaries, checked against the number of ids."""
+    if name in _MASKS_WITH_WEIGHTS:
+        with suppress(ValueError, TypeError, RecursionError):
+            if (array := np.asarray(_parsed(value))).ndim == 1 and array.dtype.kind in "biuf":
+                value = array  # converted only once
+    is_floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    if name in _WEIGHTS or (name in _MASKS_WITH_WEIGHTS and is_floats):
+        return _weights(name, value, length)
     is_mask = name != "labels" and name not in _BOUNDARIES
     column = _integers(name, value, flags=is_mask)
-    if name not in BOUNDARIES_BY_DOCUMENT and len(column) != length:
-        raise RowError(
-            "unequal_lengths",
-            f"{name} has {len(column)} values and the row has {length} ids. Give one for each id.",
-        )
+    if name not in BOUNDARIES_BY_DOCUMENT:
+        _check_length(name, column, length)
     if name in _BOUNDARIES:
         return column.astype(np.int64)
     if name == "attention_mask":
         if len(other := column[column < 0]):
             raise RowError("bad_mask", f"{name} holds {other[0]}. Use 0 for padding.")
     elif is_mask and len(other := column[(column != 0) & (column != 1)]):
-        raise RowError("bad_mask", f"{name} holds {other[0]}. Use only 0 and 1.")
+        raise RowError(
+            "bad_mask",
+            f"{name} holds {other[0]}. Use only 0 and 1, and give weights as loss_weights.",
+        )
     return column
+
+
+def _weights(name: str, value: Any, length: int) -> NDArray[np.float64]:
+    array = None
+    with suppress(ValueError, TypeError, RecursionError):
+        array = np.asarray(_parsed(value))
+    if array is None or array.ndim != 1 or array.dtype.kind not in "biuf":
+        raise RowError(
+            "wrong_type",
+            f"{name} must be a flat list of numbers, but is {fields.describe(value)}. "
+            "Correct the row.",
+        )
+    _check_length(name, array, length)
+    if len(other := array[~(np.isfinite(array) & (array >= 0))]):
+        remedy = f" {NEGATIVE_REMEDY}" if other[0] < 0 else ""
+        raise RowError(
+            "bad_weight", f"{name} holds {other[0]}. Use finite numbers from 0 up.{remedy}"
+        )
+    return array.astype(np.float64)
+
+
+def _check_length(name: str, column: NDArray[Any], length: int) -> None:
+    if len(column) != length:
+        raise RowError(
+            "unequal_lengths",
+            f"{name} has {len(column)} values and the row has {length} ids. Give one for each id.",
+        )
 
 
 def _are_shifted(
@@ -225,15 +318,3 @@ def _wrong_label(labels: NDArray[Any], ids: NDArray[Any], spans: list[slice]) ->
     """The index of the first label that is neither its own token's id nor ignored."""
     wrong = (labels != _IGNORED_LABEL) & (labels != ids)
     return next((s.start + int(wrong[s].argmax()) for s in spans if wrong[s].any()), None)
-
-
-def _unshifted(
-    ids: NDArray[Any], mask: NDArray[np.bool_], labels: NDArray[Any] | None
-) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """A document whose mask says which positions predict a target, with the targets marked instead.
-
-    Shifting left the last token only in the labels, so it is put back if it is a target.
-    """
-    if labels is not None and mask[-1]:
-        ids = np.append(ids, labels[-1])
-    return ids, np.append(False, mask)[: len(ids)]

@@ -77,7 +77,8 @@ def detect_rows(
             if found is None:
                 unknown.append(file)
                 continue
-            key = (found.kind, found.shape, found.template_hash, *map(plain_name, found.fields))
+            names, kept = tuple(map(plain_name, found.columns)), [f.per_token for f in found.kept]
+            key = (found.kind, found.shape, found.template_hash, names, *kept)
             if key not in by_format:
                 by_format[key] = RowInput(config=config, name=config.name, detected=found, files=[])
             by_format[key].files.append(file)
@@ -170,8 +171,10 @@ class _Detector:
     def first_format(self, samples: list[_Sampled]) -> DetectedFormat:
         """The format of the first file whose rows have the fields of one."""
         no_fields, bad_row = None, None
+        named, kept = self.options.named_fields, (self.options.keep_fields or "").split(",")
+        named += tuple(filter(None, map(str.strip, kept))) if named else ()
         for number, each in enumerate(samples):
-            rows, fault = _sample(each.file, self.options.named_fields)
+            rows, fault = _sample(each.file, named)
             bad_row = bad_row or (fault and f"{each.label}, {fault}")
             if not rows:
                 continue

@@ -16,7 +16,8 @@ is traced while it runs. A row passes through these modules:
 Most rows are only roles and strings. For those, the steps run once for each sequence of roles, with
 markers as texts, and give a `stencil` to fill in. `watcher` proves that the template allows that.
 
-With `--targets each`, `each_turn` first cuts a conversation into one or more documents.
+With `--targets each`, `each_turn` first cuts a conversation into one or more documents. For a
+preference row, `sides` takes the place of `messages`, and gives a conversation for each side.
 
 `renderer` runs these steps, and `conversations` tokenizes the result. Start reading there.
 """

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from thdpack.pipelines.documents.chat.messages import Conversation, Message
-from thdpack.pipelines.documents.masks import Mask, Span, mask_by_offsets
+from thdpack.pipelines.documents.masks import Mask, Span, Weights, mask_by_offsets
 from thdpack.pipelines.documents.tokenizer.engine import LoadedTokenizer
 from thdpack.pipelines.documents.tokenizer.reference import Ids, ReferenceEngine
 
@@ -119,7 +119,9 @@ class ControlTokens:
             }
         return [self._escaped(item, allowed) for item in value] if type(value) is list else value
 
-    def encode(self, text: str, spans: list[Span]) -> tuple[Ids, Mask]:
+    def encode(
+        self, text: str, spans: list[Span], weights: Weights | None = None
+    ) -> tuple[Ids, Mask]:
         """Tokenize the rendering of an escaped conversation."""
         text = self._control.sub(lambda found: self._new_names[found[0]], text)
         found = list(_PLACEHOLDER.finditer(text))
@@ -130,7 +132,9 @@ class ControlTokens:
             for start, stop in spans
         ]
         reference, original_ids = self._renamed
-        ids, mask = mask_by_offsets(reference, _PLACEHOLDER.sub(self._restored, text), spans)
+        ids, mask = mask_by_offsets(
+            reference, _PLACEHOLDER.sub(self._restored, text), spans, weights
+        )
         return original_ids[ids], mask
 
     def _restored(self, placeholder: re.Match[str]) -> str:

@@ -1,6 +1,7 @@
 """Encoding rows through a chat template. The template alone supplies the special tokens."""
 
 import datetime
+from collections import Counter
 from functools import cached_property
 from itertools import chain, pairwise
 
@@ -12,6 +13,7 @@ from thdpack.pipelines.documents.chat.limits import LimitError
 from thdpack.pipelines.documents.chat.messages import Conversation, read_conversation
 from thdpack.pipelines.documents.chat.omissions import Omissions, count_omissions
 from thdpack.pipelines.documents.chat.renderer import RenderedConversation, Renderer
+from thdpack.pipelines.documents.chat.sides import read_sides
 from thdpack.pipelines.documents.encoded import SPELLS_CONTROL_TOKEN, Encoded
 from thdpack.pipelines.documents.fields import DetectedFormat
 from thdpack.pipelines.documents.masks import Masked, encode_with_masks
@@ -26,11 +28,14 @@ _renderers: dict[tuple[str, str, datetime.date, bool], Renderer] = {}
 
 
 class ConversationEncoder:
-    """Renders each row with the chat template, and tokenizes it with a mask of its targets."""
+    """Renders each row with the chat template, and tokenizes it with a mask of its targets.
+
+    A preference row gives three documents, which `preference_pairs` makes a pair of.
+    """
 
     def __init__(self, row_format: DetectedFormat, engine: Engine, today: datetime.date) -> None:
         self._format, self._engine, self._today = row_format, engine, today
-        self._all_targets = row_format.targets == Targets.ALL
+        self._all_targets = row_format.targets == Targets.ALL or bool(row_format.preference)
         self._each_turn = row_format.targets == Targets.EACH
 
     @cached_property
@@ -59,10 +64,13 @@ class ConversationEncoder:
         remarks = Remarks()
         for number, row in enumerate(rows):
             try:
-                conversation = read_conversation(row, self._format)
-                if not conversation.messages:
+                if self._format.preference:
+                    sides, conversation = read_sides(row, self._format)
+                    by_row[number], notes = self._render_sides(sides, conversation)
+                elif (conversation := read_conversation(row, self._format)).messages:
+                    by_row[number], notes = self._render(conversation)
+                else:
                     continue
-                by_row[number], notes = self._render(conversation)
             except RowError as error:
                 errors[number] = error
                 continue
@@ -83,23 +91,35 @@ class ConversationEncoder:
         return Encoded(
             ids=ids,
             lengths=lengths,
-            loss_mask=mask,
             documents_per_row=counts,
             errors=errors,
             remarks=remarks,
-        )
+        ).with_targets(mask)
 
     def _render(self, conversation: Conversation) -> tuple[list[RenderedConversation], _Notes]:
         """A conversation's documents, and the notes on them."""
-        renderer = self._default
-        if self._format.tool_template and "tools" in conversation.variables:
-            renderer = self._renderer(self._format.tool_template)
+        renderer = self._renderer_for(conversation)
         if self._each_turn:
             return self._render_each_turn(renderer, conversation)
         rendered = self._checked(renderer.render(conversation))
         if rendered.omissions or rendered.escaped_by:
             return [rendered], _notes_on([conversation], [rendered])
         return [rendered], {}
+
+    def _renderer_for(self, conversation: Conversation) -> Renderer:
+        renderer = self._default
+        if self._format.tool_template and "tools" in conversation.variables:
+            return self._renderer(self._format.tool_template)
+        return renderer
+
+    def _render_sides(
+        self, sides: list[Conversation], prompt: Conversation
+    ) -> tuple[list[RenderedConversation], _Notes]:
+        documents, notes = [], Counter[str]()
+        for own, own_notes in map(self._render, sides):
+            documents += own
+            notes.update(own_notes)
+        return [*documents, self._checked(self._renderer_for(prompt).render_prompt(prompt))], notes
 
     def _render_each_turn(
         self, renderer: Renderer, conversation: Conversation
@@ -122,12 +142,14 @@ class ConversationEncoder:
 
     def _tokenize(self, documents: list[RenderedConversation]) -> Masked:
         texts = [(each.text, each.spans) for each in documents]
-        escaped = {}
-        for number, (text, spans, escaped_by, _) in enumerate(documents):
+        escaped, weighted = {}, {}
+        for number, (text, spans, escaped_by, _, weights) in enumerate(documents):
             if escaped_by:
                 self._engine.record_use("tokenizers")
-                texts[number], escaped[number] = ("", []), escaped_by.encode(text, spans)
-        return encode_with_masks(self._engine, texts).replacing(escaped)
+                texts[number], escaped[number] = ("", []), escaped_by.encode(text, spans, weights)
+            elif weights is not None:
+                weighted[number] = weights
+        return encode_with_masks(self._engine, texts, weighted).replacing(escaped)
 
 
 def _unwritten_names(conversation: Conversation, documents: list[RenderedConversation]) -> set[str]:

@@ -7,7 +7,7 @@ chooses the targets.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.fields import DetectedFormat
@@ -21,7 +21,7 @@ from thdpack.pipelines.documents.messages.lists import (
     read_turns,
 )
 from thdpack.pipelines.documents.messages.pairs import alpaca_request
-from thdpack.pipelines.documents.messages.row_flags import flags_of_messages, switch_off
+from thdpack.pipelines.documents.messages.row_flags import apply_row_flags, flags_of_messages
 from thdpack.pipelines.documents.messages.side_fields import SideFields, has_side_fields
 from thdpack.pipelines.documents.messages.turns import Turn
 from thdpack.pipelines.documents.messages.values import Message as Message
@@ -31,8 +31,17 @@ from thdpack.pipelines.documents.messages.values import (
     holds_list,
     parse_if_json,
 )
+from thdpack.pipelines.documents.weights import WeightedSpan
 from thdpack.pipelines.options import RowFormat, Targets
 from thdpack.pipelines.rows import Row
+
+
+class ConversationWeights(NamedTuple):
+    """The weights other than 1: the row's, and by their places the messages' and their texts'."""
+
+    row: float | None
+    messages: Mapping[int, float]
+    texts: Mapping[int, list[WeightedSpan]]
 
 
 @dataclass(slots=True)  # freezing it would slow a build of short conversations
@@ -55,6 +64,7 @@ class Conversation:
     notes: Sequence[str] = ()
     ignored: Sequence[str] = ()
     speakers: Sequence[tuple[str, str]] = ()
+    weights: ConversationWeights | None = None
 
 
 def read_conversation(row: Row, row_format: DetectedFormat) -> Conversation:
@@ -73,26 +83,44 @@ def read_conversation(row: Row, row_format: DetectedFormat) -> Conversation:
     else:
         prompt, completion = _read_pair(row, row_format, side, account)
         turns = prompt + completion
+    weight = None
     if turns and (side or row_format.system_field):
-        turns = _with_earlier_turns(turns, side)
-        switch_off(side, turns, prompt)
+        turns = with_earlier_turns(turns, side)
+        weight = apply_row_flags(side, turns, prompt)
     variables = side.template_variables()
     side.ignore_the_rest()
+    return conversation_of(turns, prompt, variables, side, weight)
 
-    in_prompt = set(map(id, prompt))
+
+def conversation_of(
+    turns: list[Turn],
+    prompt: list[Turn],
+    variables: dict[str, Any],
+    side: SideFields,
+    weight: float | None = None,
+) -> Conversation:
+    """The conversation of all these turns, of which those in `prompt` are no targets."""
+    row_format, account, in_prompt = side.row_format, side.account, set(map(id, prompt))
     messages, is_target, switched_off, untrained = [], [], set(), {}
+    of_messages, of_texts = {}, {}
     for place, turn in enumerate(turns):
         is_reply = turn.message["role"] == "assistant"
         messages.append(turn.message)
         is_target.append(is_reply and turn.train is not False and id(turn) not in in_prompt)
         if turn.train is False:
             switched_off.add(place)
-        elif turn.untrained:
+            continue
+        if turn.untrained:
             untrained[place] = list(turn.untrained)
+        if turn.weighted:
+            of_texts[place] = list(turn.weighted)
+        if type(turn.train) is float:
+            of_messages[place] = turn.train
         if turn.train and not is_reply and row_format.targets != Targets.ALL:
             account.note("flag_trains_other_role")
     if row_format.targets == Targets.LAST:
         is_target = _only_last_reply(messages, is_target)
+    is_weighted = weight or of_messages or of_texts
     return Conversation(
         messages=messages,
         is_target=is_target,
@@ -102,6 +130,7 @@ def read_conversation(row: Row, row_format: DetectedFormat) -> Conversation:
         notes=account.notes,
         ignored=account.ignored_once(),
         speakers=account.speakers,
+        weights=ConversationWeights(weight, of_messages, of_texts) if is_weighted else None,
     )
 
 
@@ -149,22 +178,26 @@ def _read_pair(
     """The turns of the prompt, and those of the completion."""
     first, second = row_format.fields[:2]
     if row_format.shape == RowFormat.ALPACA:
-        request = "\n\n".join(filter(None, alpaca_request(row, row_format, side)))
-        asked = [{"role": "user", "content": request}]
+        asked = alpaca_messages(row, side)
         said = [{"role": "assistant", "content": fields.string(row, second)}]
     else:
         has_messages = any(as_messages(fields.required(row, name)) for name in (first, second))
-        first, asked = _messages_in(row, first, "user", side, has_messages)
-        second, said = _messages_in(row, second, "assistant", side, has_messages)
+        first, asked = messages_in(row, first, "user", side, has_messages)
+        second, said = messages_in(row, second, "assistant", side, has_messages)
     flags = flags_of_messages(side, len(asked) + len(said))
     prompt = read_turns(asked, f"{first}[]", account, flags[: len(asked)])
     completion = read_turns(said, f"{second}[]", account, flags[len(asked) :])
-    if len(completion) > len(prompt) and _starts_with(completion, prompt):  # as `chosen` often does
+    if len(completion) > len(prompt) and starts_with(completion, prompt):  # as `chosen` often does
         return completion[: len(prompt)], completion[len(prompt) :]
     return prompt, completion
 
 
-def _messages_in(
+def alpaca_messages(row: Row, side: SideFields) -> list[Any]:
+    request = "\n\n".join(filter(None, alpaca_request(row, side.row_format, side)))
+    return [{"role": "user", "content": request}]
+
+
+def messages_in(
     row: Row, name: str, role: str, side: SideFields, has_messages: bool
 ) -> tuple[str, list[Any]]:
     """The path and the messages of one side of a pair. Plain text is one message from `role`.
@@ -183,7 +216,7 @@ def _messages_in(
     return path, messages
 
 
-def _with_earlier_turns(turns: list[Turn], side: SideFields) -> list[Turn]:
+def with_earlier_turns(turns: list[Turn], side: SideFields) -> list[Turn]:
     """Add the row's system prompt and its history, unless the turns already have them."""
     if turns[0].message["role"] == "system":
         system, turns = turns[:1], turns[1:]
@@ -192,9 +225,9 @@ def _with_earlier_turns(turns: list[Turn], side: SideFields) -> list[Turn]:
     history = side.history()
     if history and history[0].message["role"] == "system" and not system:
         system, history = history[:1], history[1:]
-    repeated = len(turns) > len(history) and _starts_with(turns, history)
+    repeated = len(turns) > len(history) and starts_with(turns, history)
     return system + ([] if repeated else history) + turns
 
 
-def _starts_with(turns: list[Turn], start: list[Turn]) -> bool:
+def starts_with(turns: list[Turn], start: list[Turn]) -> bool:
     return all(a.message == b.message for a, b in zip(turns, start, strict=False))

@@ -3,7 +3,8 @@
 import datetime
 import json
 import re
-from collections.abc import Hashable
+import sys
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,13 +21,14 @@ from thdpack.pipelines.documents.chat.messages import Conversation
 from thdpack.pipelines.documents.chat.omissions import Coverage, Omissions, find_omissions
 from thdpack.pipelines.documents.chat.probes import marker, probe, try_render
 from thdpack.pipelines.documents.chat.stencil import Stencil, Stencils
-from thdpack.pipelines.documents.chat.targets import TargetFinder
+from thdpack.pipelines.documents.chat.targets import MERGES_REPLIES, TargetFinder, uncertain
 from thdpack.pipelines.documents.chat.template import Rendering, Template
-from thdpack.pipelines.documents.chat.untrained import locate, untrained_spans
+from thdpack.pipelines.documents.chat.untrained import locate, locate_weighted, untrained_spans
 from thdpack.pipelines.documents.chat.watcher import strings_sought
-from thdpack.pipelines.documents.masks import Span, without
+from thdpack.pipelines.documents.masks import Span, Weights, without
 from thdpack.pipelines.documents.tokenizer.engine import load
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
+from thdpack.pipelines.documents.weights import WeightedSpan, weigh
 from thdpack.pipelines.rows import RowError
 
 _SETTINGS_KEPT = 64
@@ -39,25 +41,28 @@ class RenderedConversation(NamedTuple):
     """A conversation's text, and the spans of it that are targets.
 
     If the text holds placeholders for control tokens, it must be tokenized by `escaped_by`.
-    `omissions` is what the template left out, if anything.
+    `omissions` is what the template left out, if anything, and `weights` are the spans', if any.
     """
 
     text: str
     spans: list[Span]
     escaped_by: ControlTokens | None = None
     omissions: Omissions | None = None
+    weights: Weights | None = None
 
 
 class _Plan(NamedTuple):
     """What holds for all conversations with one outline and the same loss flags.
 
     `finder` finds the spans of the `chosen` replies, or without those of the conversation's own
-    targets. Under `--targets all`, the chosen replies are the ones that are not trained.
+    targets. Under `--targets all`, the chosen replies are the ones that are not trained. `merged`
+    pairs the replies that the template writes in one turn; it is found only if there are weights.
     """
 
     coverage: Coverage
     finder: TargetFinder | None
     chosen: list[bool] | None
+    merged: Collection[tuple[int, int]] = ()
 
 
 class Renderer:
@@ -98,9 +103,19 @@ class Renderer:
 
     def render(self, conversation: Conversation) -> RenderedConversation:
         """Render a conversation, and find its targets and what the template left out."""
-        if filled := self._stencils.fill(conversation):
+        if weights := conversation.weights:
+            if weights.row and not (weights.messages or weights.texts):
+                plain = self.render(replace(conversation, weights=None))
+                return _with_weights(plain, [(0, len(plain.text), weights.row)])
+        elif filled := self._stencils.fill(conversation):
             return RenderedConversation(*filled)
         return self._by_template(conversation)
+
+    def render_prompt(self, conversation: Conversation) -> RenderedConversation:
+        """The text after which the model would write the next reply. None of it is a target."""
+        prepared = self.prepared(conversation)
+        escaped_by = None if prepared is conversation else self._control_tokens
+        return RenderedConversation(self._render(prepared, prompt=True)[1].text, [], escaped_by)
 
     def prepared(self, conversation: Conversation) -> Conversation:
         """A conversation as the template is given it: in its dialect, and with placeholders."""
@@ -133,16 +148,43 @@ class Renderer:
             spans = without([(0, len(rendering.text))], spans)
         if conversation.untrained or (all_targets and conversation.switched_off):
             untrained = untrained_spans(conversation, all_targets=all_targets)
-            holes = locate(
-                conversation, untrained, rendering.text, lambda own: self.text(self.prepared(own))
-            )
-            spans = without(spans, holes)
-        return RenderedConversation(
+            spans = without(spans, locate(conversation, untrained, rendering.text, self._text_of))
+        rendered = RenderedConversation(
             text=rendering.text,
             spans=spans,
             escaped_by=None if prepared is conversation else self._control_tokens,
             omissions=find_omissions(inventory, plan.coverage, rendering.text),
         )
+        if not conversation.weights:
+            return rendered
+        return _with_weights(rendered, self._weighted_spans(conversation, shown, rendering, plan))
+
+    def _text_of(self, conversation: Conversation) -> str:
+        return self.text(self.prepared(conversation))
+
+    def _weighted_spans(
+        self, conversation: Conversation, shown: Conversation, rendering: Rendering, plan: _Plan
+    ) -> list[WeightedSpan]:
+        """Where the weights apply. A reply's covers its turn, and another message's its text."""
+        assert conversation.weights is not None
+        of_row, of_messages, of_texts = conversation.weights
+        spans = [(0, len(rendering.text), of_row)] if of_row else []
+        trained = {at for at, want in enumerate(shown.is_target) if want or self._all_targets}
+        texts = {place: own for place, own in of_texts.items() if place in trained}
+        of_replies = {}
+        for place in trained.intersection(of_messages):
+            if shown.messages[place]["role"] == "assistant":
+                of_replies[place] = of_messages[place]
+            else:
+                texts[place] = [*texts.get(place, ()), (0, sys.maxsize, of_messages[place])]
+        if of_replies:
+            if any(of_replies.get(one) != of_replies.get(other) for one, other in plan.merged):
+                raise uncertain(MERGES_REPLIES)
+            finder = self._finder(shown.variables)
+            by_reply = finder.spans_by_reply(shown, rendering, plan.coverage.empty_replies)
+            for place, weight in sorted(of_replies.items()):
+                spans += [(*span, weight) for span in by_reply.get(place, ())]
+        return spans + locate_weighted(conversation, texts, rendering.text, self._text_of)
 
     def _new_stencil(self, marked: Conversation) -> Stencil | None:
         """The stencil of a conversation of markers, if any texts would be rendered as they are."""
@@ -153,7 +195,7 @@ class Renderer:
         if sought is None:
             return None
         try:
-            text, spans, escaped_by, omissions = self._by_template(marked)
+            text, spans, escaped_by, omissions, _ = self._by_template(marked)
         except RowError:
             return None
         if escaped_by or omissions:
@@ -162,11 +204,13 @@ class Renderer:
             sought |= self._finder(marked.variables).header_words(marked, self._render(marked)[1])
         return Stencil(text, spans, [*sought, *self._control_tokens.spellings])
 
-    def _render(self, conversation: Conversation) -> tuple[Conversation, Rendering]:
+    def _render(
+        self, conversation: Conversation, *, prompt: bool = False
+    ) -> tuple[Conversation, Rendering]:
         """Run the template. If it fails on messages that lack content, give them an empty one."""
         try:
             return conversation, self._template.render(
-                conversation.messages, conversation.variables
+                conversation.messages, conversation.variables, prompt=prompt
             )
         except LimitError:
             raise
@@ -180,14 +224,19 @@ class Renderer:
         filled = self._dialect.adapt(
             [{"content": ""} | message for message in conversation.messages]
         )
-        return self._render(replace(conversation, messages=filled))
+        return self._render(replace(conversation, messages=filled), prompt=prompt)
 
     def _plan(self, conversation: Conversation, inventory: Inventory) -> _Plan:
         """The plan for this conversation's outline, which is made once if the outline is short."""
         if len(inventory.texts) > _LONGEST_OUTLINE_KEPT:
             return self._new_plan(conversation, inventory)
         flags = (*conversation.is_target, *conversation.switched_off)
-        key = (inventory.outline, flags, _settings_key(conversation.variables))
+        key = (
+            inventory.outline,
+            flags,
+            _settings_key(conversation.variables),
+            _weighs_replies(conversation),
+        )
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) == _OUTLINES_KEPT:
@@ -201,16 +250,26 @@ class Renderer:
         rendering = try_render(self._template, self._dialect.adapt(messages), variables)
         coverage = Coverage.of(messages, items, rendering)
         empty = coverage.empty_replies
+        merged: Collection[tuple[int, int]] = ()
+        if _weighs_replies(conversation):
+            replies = [
+                m["role"] == "assistant" and at not in empty for at, m in enumerate(messages)
+            ]
+            marked, finder = Conversation(messages, replies, variables), self._finder(variables)
+            if self._all_targets or rendering is None:  # others are verified below
+                finder.verify(marked, rendering, items, empty)
+            assert rendering is not None
+            merged = finder.merged_replies(marked, rendering, items, empty)
         if self._all_targets:
             off = {*conversation.switched_off, *empty}
             chosen = [m["role"] == "assistant" and at in off for at, m in enumerate(messages)]
             if not any(chosen):
-                return _Plan(coverage, None, None)
+                return _Plan(coverage, None, None, merged)
         else:
             chosen = [want and at not in empty for at, want in enumerate(conversation.is_target)]
         finder = self._finder(variables)
         finder.verify(Conversation(messages, chosen, variables), rendering, items, empty)
-        return _Plan(coverage, finder, chosen if self._all_targets or empty else None)
+        return _Plan(coverage, finder, chosen if self._all_targets or empty else None, merged)
 
     def _finder(self, variables: dict[str, Any]) -> TargetFinder:
         """The target finder for these variables, which can change how a turn is written."""
@@ -226,6 +285,21 @@ class Renderer:
                 finder = TargetFinder(*known, by_prefixes=True)
             self._finders[key] = finder
         return finder
+
+
+def _with_weights(
+    rendered: RenderedConversation, weighted: list[WeightedSpan]
+) -> RenderedConversation:
+    if not weighted:
+        return rendered
+    spans, weights = weigh(rendered.spans, weighted)
+    return rendered._replace(spans=spans, weights=weights)
+
+
+def _weighs_replies(conversation: Conversation) -> bool:
+    places = conversation.weights.messages if conversation.weights else ()
+    roles = (message["role"] for at, message in enumerate(conversation.messages) if at in places)
+    return bool(places) and "assistant" in roles
 
 
 def _settings(variables: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ must fall inside the targets.
 
 import re
 from collections.abc import Collection
-from itertools import compress
 from typing import Any
 
 from thdpack.pipelines.documents.chat.dialect import Dialect
@@ -26,12 +25,32 @@ _REMEDY = (
     "template and give it with --chat-template. Or, if no reply is switched off or left empty, "
     "train on every token with --targets all."
 )
+MERGES_REPLIES = "the template merges assistant messages that are not all trained alike"
 
 
 def uncertain(reason: str) -> RowError:
     return RowError(
         "uncertain_mask", f"The targets cannot be told for certain: {reason}. {_REMEDY}"
     )
+
+
+def _replies(messages: list[Message]) -> dict[int, int]:
+    """Each reply's place, by the message's `id`."""
+    return {id(each): place for place, each in enumerate(messages) if each["role"] == "assistant"}
+
+
+def _by_place(
+    turns: dict[int, list[Span]], replies: dict[int, int], empty: Collection[int]
+) -> dict[int, list[Span]]:
+    """The same turns, keyed by their replies' places instead of their messages' `id`."""
+    if turns.keys() <= replies.keys():
+        return {replies[identity]: spans for identity, spans in turns.items()}
+    places = list(replies.values())  # the template works on copies, and may skip the empty replies
+    if len(turns) != len(places):
+        places = [place for place in places if place not in empty]
+    if len(turns) != len(places):
+        raise uncertain(MERGES_REPLIES)
+    return dict(zip(places, turns.values(), strict=True))
 
 
 class TargetFinder:
@@ -83,31 +102,41 @@ class TargetFinder:
 
         `empty` holds the places of the replies of which the template writes nothing.
         """
+        turns, is_target = self._turns(conversation, rendering), conversation.is_target
+        replies = _replies(conversation.messages)
+        if all(is_target[place] for place in replies.values()):
+            return [span for spans in turns.values() for span in spans]
+        by_reply = _by_place(turns, replies, empty)
+        return [span for place, spans in by_reply.items() if is_target[place] for span in spans]
+
+    def spans_by_reply(
+        self, conversation: Conversation, rendering: Rendering, empty: Collection[int]
+    ) -> dict[int, list[Span]]:
+        """For each reply's place, the spans that are targets if it is one."""
+        turns = self._turns(conversation, rendering)
+        return _by_place(turns, _replies(conversation.messages), empty)
+
+    def merged_replies(
+        self, marked: Conversation, rendering: Rendering, items: list[Item], empty: Collection[int]
+    ) -> set[tuple[int, int]]:
+        """The places of each reply that is written in another reply's turn, and of that one."""
+        by_reply = self.spans_by_reply(marked, rendering, empty)
+        return {
+            (place, owner)
+            for owner, spans in by_reply.items()
+            for start, stop in spans
+            for number, _ in find_markers(rendering.text[start:stop], len(items))
+            if (place := items[number].place) is not None and place != owner
+        }
+
+    def _turns(self, conversation: Conversation, rendering: Rendering) -> dict[int, list[Span]]:
         if self._by_prefixes:
             rendering = self._with_prefixes(
                 rendering, conversation.messages, conversation.variables
             )
-        turns = (
-            self._tagged_turns(rendering)
-            if rendering.generation_spans
-            else self._traced_turns(rendering)
-        )
-        messages, is_target = conversation.messages, conversation.is_target
-        replies = [place for place, each in enumerate(messages) if each["role"] == "assistant"]
-        wanted = {id(messages[place]): is_target[place] for place in replies}
-        if all(wanted.values()):
-            return [span for spans in turns.values() for span in spans]
-        if all(identity in wanted for identity in turns):
-            chosen = [wanted[identity] for identity in turns]
-        else:  # the template works on copies, and may skip the empty replies
-            if len(turns) != len(replies):
-                replies = [place for place in replies if place not in empty]
-            if len(turns) != len(replies):
-                raise uncertain(
-                    "the template merges assistant messages of which only some are targets"
-                )
-            chosen = [is_target[place] for place in replies]
-        return [span for spans in compress(turns.values(), chosen) for span in spans]
+        if rendering.generation_spans:
+            return self._tagged_turns(rendering)
+        return self._traced_turns(rendering)
 
     def verify(
         self,

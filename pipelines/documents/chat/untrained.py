@@ -1,4 +1,4 @@
-"""Finding where a template wrote the parts of a message that a row switches off.
+"""Finding where a template wrote the parts of a message that a row switches off or weighs.
 
 A template may trim a content, or split it at its reasoning tags, so an offset in the content is not
 an offset in the rendering. The content is cut into runs at its tags, at its parts and at the edges
@@ -16,6 +16,8 @@ from typing import NamedTuple
 from thdpack.pipelines.documents.chat.messages import Conversation, Message
 from thdpack.pipelines.documents.chat.probes import MARKER, marker
 from thdpack.pipelines.documents.masks import Span
+from thdpack.pipelines.documents.messages.loss_flags import merged
+from thdpack.pipelines.documents.weights import WeightedSpan, weigh
 from thdpack.pipelines.rows import RowError
 
 _REASONING_TAG = re.compile(r"(</?think>)")
@@ -46,6 +48,27 @@ def untrained_spans(conversation: Conversation, *, all_targets: bool) -> dict[in
         else:
             spans[place] = [(0, sum(map(len, _texts(message))))]
     return spans
+
+
+def locate_weighted(
+    conversation: Conversation,
+    weighted: Mapping[int, list[WeightedSpan]],
+    text: str,
+    render: Callable[[Conversation], str],
+) -> list[WeightedSpan]:
+    """`locate` for spans with weights, which takes a rendering for each distinct weight."""
+    by_weight: dict[float, dict[int, list[Span]]] = {}
+    for place, spans in weighted.items():
+        length = sum(map(len, _texts(conversation.messages[place])))
+        runs, weights = weigh([(0, length)], spans)
+        for span, weight in zip(runs, weights.tolist(), strict=True):
+            if weight != 1:
+                by_weight.setdefault(weight, {}).setdefault(place, []).append(span)
+    return [
+        (*span, weight)
+        for weight, spans in by_weight.items()
+        for span in merged(locate(conversation, spans, text, render))
+    ]
 
 
 def locate(
@@ -150,6 +173,6 @@ def _beside(text: str, at: int, atoms: list[_Atom], run: int, step: int) -> Iter
 def _refusal(reason: str) -> RowError:
     return RowError(
         "uncertain_mask",
-        f"Some text is marked as not to be trained, but cannot be found for certain: {reason}. "
+        f"Some text has a loss flag of its own, but cannot be found for certain: {reason}. "
         "Flag whole replies instead, or give a --chat-template that writes a content as it is.",
     )

@@ -7,7 +7,7 @@
 - `turns` puts those parts together as OpenAI's messages.
 - `loss_flags` reads which text a message says to train on, and `row_flags` what its row says.
 - `pairs` reads an Alpaca instruction, and the rows that go through no chat template.
-- `preference` refuses rows that have a chosen and a rejected reply.
+- `preference` finds the fields of rows that have a chosen and a rejected reply.
 
 Each of them writes what it did not use in the row's `account`, which asks `template_source` what
 the chat template reads.

@@ -24,6 +24,7 @@ class Account:
         self.flag_keys, self.template_flags = _flag_keys(
             row_format.loss_field, row_format.ignored_keys, self.template.message_keys
         )
+        self.loss_field = row_format.loss_field
         self.ignored: list[str] = []
         self.notes: list[str] = []
         self.speakers: list[tuple[str, str]] = []

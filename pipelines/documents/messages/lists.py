@@ -108,7 +108,7 @@ def read_turns(
             turns.append(turn)
     if has_swift_flags:
         turns = join_texts(turns)
-    return join_fragments(turns) if has_fragments else turns
+    return join_fragments(turns, account) if has_fragments else turns
 
 
 def _as_item(raw: Any) -> Message:
@@ -202,7 +202,8 @@ def _read_message(speaker: Any, rest: Message, path: str, account: Account) -> l
         turn.fragment = spellings.CALL_ROLES.get(name, False)
         if not is_blank(ranges):
             where = f"{path}.{ranges_key}"
-            spans = loss_flags.untrained_outside_ranges(ranges, len(turn.text), where, account)
+            spans, weighted = loss_flags.read_ranges(ranges, len(turn.text), where, account)
+            turn.weighted = [*turn.weighted, *weighted]
             turn.untrained = loss_flags.merged([*turn.untrained, *spans])
             turn.train = combined(turn.train, True)
         elif ranges == [] and turn.train is None:  # no range is trained
@@ -259,11 +260,6 @@ def _take_message_flags(rest: Message, account: Account) -> Flag:
     """What a message's flags say. They are removed, except those that the template reads too."""
     if account.flag_keys.isdisjoint(rest):
         return None
-    if rest.get("weight", 1) not in (0, 1) and "weight" in account.flag_keys:  # as for OpenAI
-        weight = loss_flags.as_number(rest["weight"])
-        if weight not in (None, 0, 1) and not is_blank(weight):
-            seen = fields.describe(rest["weight"])
-            raise malformed(f"A message's weight must be 0 or 1, not {seen}")
     if not account.template_flags:
         return take_flags(rest, account)
     kept = {key: rest[key] for key in account.template_flags if key in rest}

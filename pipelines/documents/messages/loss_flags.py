@@ -1,9 +1,10 @@
 """Loss flags: what a row says about training on a message, or on some of its text.
 
-A flag is read as True, False, or None where the row says nothing. If two flags cover the same text,
-False wins.
+A flag is read as True, False, None where the row says nothing, or a float for a weight other than 0
+and 1. If two flags cover the same text, they multiply, so False wins.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,9 +20,10 @@ from thdpack.pipelines.documents.messages.values import (
     malformed,
     without_nulls,
 )
+from thdpack.pipelines.documents.weights import NEGATIVE_REMEDY, WeightedSpan, check_range
 from thdpack.pipelines.rows import RowError
 
-Flag = bool | None
+Flag = bool | float | None
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
@@ -43,7 +45,7 @@ def is_boolean(value: Any) -> bool:
 
 
 def read_flag(name: str, value: Any, account: Account) -> Flag:
-    """One flag's value. A mask has no weights, so any weight above 0 trains, with a note."""
+    """One flag's value. A switch takes no weight: any number above 0 is true, with a note."""
     if type(value) in (int, bool, float) and value in (0, 1):
         return bool(value) != (name in spellings.INVERTED_FLAGS)
     if isinstance(value, list) and len(value) == 1:  # as verl's tables hold it
@@ -51,20 +53,35 @@ def read_flag(name: str, value: Any, account: Account) -> Flag:
     if is_blank(value):
         return None
     weight = as_number(value)
-    if weight is None or not weight >= 0:
+    if weight is None or not 0 <= weight < math.inf:
         raise RowError(
             "bad_message",
-            f"The loss flag {name!r} must be true, false or a number from 0 up, not "
+            f"The loss flag {name!r} must be true, false or a finite number from 0 up, not "
             f"{fields.describe(value)}. Correct the row. If it is no loss flag, give "
-            f"--ignore-fields {name}, or for a message's key --ignore-fields 'messages[].{name}'.",
+            f"--ignore-fields {name}, or for a message's key --ignore-fields 'messages[].{name}'."
+            + (f" {NEGATIVE_REMEDY}" if weight and weight < 0 else ""),
         )
     if weight not in (0, 1):
+        if name not in spellings.SWITCHES or name == account.loss_field:
+            check_range(weight)
+            return weight
         account.note("weight_not_applied")
     return (weight > 0) != (name in spellings.INVERTED_FLAGS)
 
 
 def combined(*flags: Flag) -> Flag:
-    return False if False in flags else (True in flags or None)
+    if False in flags:
+        return False
+    product: Flag = None
+    for flag in flags:
+        if flag is not None:
+            product = flag if product is None else product * flag
+    return True if product == 1 else product
+
+
+def weight_of(flag: Flag) -> float:
+    """The weight of the text that a flag leaves on."""
+    return flag if isinstance(flag, float) else 1.0
 
 
 def take_flags(holder: dict[str, Any], account: Account) -> Flag:
@@ -85,13 +102,16 @@ def take_flags_of_parts(message: dict[str, Any], count: int, account: Account) -
     return flags
 
 
-def untrained_outside_ranges(ranges: Any, length: int, path: str, account: Account) -> list[Span]:
-    """The spans of a text that axolotl's `train_detail` leaves untrained.
+def read_ranges(
+    ranges: Any, length: int, path: str, account: Account
+) -> tuple[list[Span], list[WeightedSpan]]:
+    """The spans of a text that axolotl's `train_detail` leaves untrained, and those with weights.
 
     A range includes its `end_offset`, and text that no range covers is not trained.
     """
     trained: list[Span] = []
     untrained: list[Span] = []
+    weighted: list[WeightedSpan] = []
     for raw in as_list(path, ranges):
         rest = without_nulls(raw) if isinstance(raw, dict) else {}
         first, last = (as_number(rest.pop(key, None)) for key in ("begin_offset", "end_offset"))
@@ -104,8 +124,10 @@ def untrained_outside_ranges(ranges: Any, length: int, path: str, account: Accou
         account.ignore_keys(f"{path}[]", rest)
         span = (int(min(first, length)), int(min(last + 1, length)))
         (trained if flag else untrained).append(span)
+        if isinstance(flag, float):
+            weighted.append((*span, flag))
     edges = [0, *(edge for span in merged(trained) for edge in span), length]
-    return merged([*untrained, *zip(edges[::2], edges[1::2], strict=True)])
+    return merged([*untrained, *zip(edges[::2], edges[1::2], strict=True)]), weighted
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:

@@ -8,7 +8,7 @@ from typing import Any
 from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.messages import spellings
 from thdpack.pipelines.documents.messages.account import Account
-from thdpack.pipelines.documents.messages.loss_flags import Flag, combined, take_flags
+from thdpack.pipelines.documents.messages.loss_flags import Flag, combined, take_flags, weight_of
 from thdpack.pipelines.documents.messages.spellings import PartKind
 from thdpack.pipelines.documents.messages.tools import read_call
 from thdpack.pipelines.documents.messages.values import (
@@ -109,7 +109,17 @@ def joined(raws: Any, path: str, account: Account, separator: str = "") -> Part:
     if not all(isinstance(part.value, str) for part in parts):
         raise _without_text(raws)
     text = separator.join(part.value for part in parts)
-    return Part(PartKind.TEXT, text, combined(*(part.train for part in parts)))
+    return Part(PartKind.TEXT, text, common_flag(parts, account))
+
+
+def common_flag(parts: list[Part], account: Account) -> Flag:
+    """The flag of parts that can only be trained together. Weights that differ are lost."""
+    flags = [part.train for part in parts]
+    if False in flags or len(set(map(weight_of, flags))) == 1:
+        return False if False in flags else next(filter(None, flags), None)
+    if flags:
+        account.note("weight_not_applied")
+    return bool(flags) or None
 
 
 def _name_of_untyped(part: dict[str, Any]) -> str:

@@ -43,34 +43,45 @@ def flags_of_messages(side: SideFields, count: int) -> list[Flag]:
     return flags
 
 
-def switch_off(side: SideFields, turns: list[Turn], prompt: Sequence[Turn] = ()) -> None:
-    """Apply the flags that are about the whole row. `prompt` has the turns of a pair's prompt."""
+def apply_row_flags(
+    side: SideFields, turns: list[Turn], prompt: Sequence[Turn] = ()
+) -> float | None:
+    """Switch off what the flags about the whole row say, and return its weight if it has one.
+
+    `prompt` has the turns of a pair's prompt.
+    """
     if not side:
-        return
-    off = _by_row_flag(side, turns) + _by_verdict(side, turns, prompt) + _by_role(side, turns)
+        return None
+    flag = _row_flag(side)
+    off = (turns if flag is False else []) + _by_verdict(side, turns, prompt)
+    off += _by_role(side, turns)
     if (found := side.take(spellings.ONLY_LAST, is_boolean)) and as_number(found[1]):
         off += _replies(turns)[:-1]
     for turn in off:
         turn.train = False
+    return flag if isinstance(flag, float) else None
 
 
-def _by_row_flag(side: SideFields, turns: list[Turn]) -> list[Turn]:
-    flags = []
+def _row_flag(side: SideFields) -> Flag:
+    flag = None
     while found := side.take(_flag_names(side)) or side.take(spellings.RARER_ROW_FLAGS, is_boolean):
-        flags.append(read_flag(*found, side.account))
-    if False not in flags:
-        return []
-    side.account.note("row_switched_off")
-    return turns
+        flag = combined(flag, read_flag(*found, side.account))
+    if flag is False:
+        side.account.note("row_switched_off")
+    return flag
 
 
 def _by_verdict(side: SideFields, turns: list[Turn], prompt: Sequence[Turn]) -> list[Turn]:
-    """The replies that KTO's label does not call desirable. It judges only the last answer."""
+    """The replies that KTO's label does not call desirable. It judges only the last answer.
+
+    If the label is kept, it is for the loss to use, and an undesirable answer is a target too.
+    """
     found = side.take(spellings.KTO_TAG, lambda value: as_number(value) in (0, 1))
     found = found or side.take(spellings.KTO_LABEL, is_boolean)
     if not found:
         return []
-    if not as_number(found[1]):
+    kept = (fields.plain_name(field.name) for field in side.row_format.kept)
+    if not as_number(found[1]) and fields.plain_name(found[0]) not in kept:
         side.account.note("undesirable_reply")
         return _replies(turns)
     questions = (place for place, turn in enumerate(turns) if turn.message["role"] == "user")

@@ -42,7 +42,7 @@ class SideFields:
 
     def __init__(self, row: Row, row_format: DetectedFormat, account: Account) -> None:
         self.row_format, self.account = row_format, account
-        self._listed = _optional_names(row_format.fields, row_format.shape)
+        self._listed = _optional_names(row_format.fields, row_format.needed)
         self._unused: dict[str, tuple[str, Any]] = {}  # by plain name: the path and the value
         for name in _side_keys(tuple(row), self._listed):
             self._add(name, name, row[name])
@@ -175,13 +175,13 @@ class SideFields:
 
 
 def has_side_fields(row: Row, row_format: DetectedFormat) -> bool:
-    keys = _side_keys(tuple(row), _optional_names(row_format.fields, row_format.shape))
+    keys = _side_keys(tuple(row), _optional_names(row_format.fields, row_format.needed))
     return bool(keys) and not all(is_blank(row[key]) for key in keys)
 
 
 @lru_cache(maxsize=64)
-def _optional_names(names: tuple[str, ...], shape: RowFormat) -> frozenset[str]:
-    return frozenset(map(fields.plain_name, names[1 if shape == RowFormat.CHAT else 2 :]))
+def _optional_names(names: tuple[str, ...], needed: int) -> frozenset[str]:
+    return frozenset(map(fields.plain_name, names[needed:]))
 
 
 @lru_cache(maxsize=64)

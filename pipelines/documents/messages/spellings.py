@@ -68,16 +68,20 @@ REJECTED = (
     *("rejected_response", "rejected_completion", "rejected_answer", "response_rejected"),
 )
 RANKED = ("completions",)  # Vertex, NeMo RL: several replies, each with a score or a rank
-PREFERENCE_PROMPT = (*CONVERSATION, "prompt", "instruction", "question", "query", "input")
+PREFERENCE_QUESTION = ("prompt", "instruction", "question", "query", "problem", "input")
 
 SEGMENTS = "segments"  # axolotl: texts that go through no template, each with a flag
 SEGMENT_FLAG = "label"
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
-BESIDE_ANY_CONVERSATION = (
+FOR_THE_TEMPLATE = (
     *(SYSTEM + HISTORY + TOOLS + OTHER_TOOLS + TOOL_CONFIG + DOCUMENTS),
     *(TEMPLATE_SETTINGS + ENABLE_THINKING + REASONING_EFFORT),
+)
+BESIDE_PREFERENCES = FOR_THE_TEMPLATE + MEDIA
+BESIDE_ANY_CONVERSATION = (
+    *FOR_THE_TEMPLATE,
     *(ROW_FLAGS + RARER_ROW_FLAGS + KTO_TAG + KTO_LABEL + ONLY_LAST + MASKED_ROLES),
     *(CHOSEN + REJECTED + RANKED + MEDIA),
 )
@@ -113,7 +117,8 @@ CALL_ROLES = {  # the content is a tool call; True if it continues the reply bef
     "tool_call": True,  # ms-swift
 }
 
-# Loss flags, on a message, a part or a tool call. Zero or false switches training off.
+# Loss flags, on a message, a part or a tool call. Zero or false switches training off, and
+# any other number is a weight.
 
 FLAGS = (
     "weight",  # OpenAI, mistral-finetune, axolotl
@@ -128,6 +133,8 @@ FLAGS = (
 )
 SWIFT_FLAGS = ("loss", "loss_scale")  # with these, replies in a row are pieces of one reply
 INVERTED_FLAGS = ("masked",)  # torchtune
+# These take no weight: a `loss` of 2.3, for example, was more likely measured.
+SWITCHES = ("loss", "train", "training", "trainable", *INVERTED_FLAGS, SEGMENT_FLAG)
 FLAGGED_RANGES = ("train_detail", "training_detail")  # axolotl
 
 # The parts of a message's content, and the items of OpenAI's Responses.

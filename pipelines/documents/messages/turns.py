@@ -6,29 +6,32 @@ give one turn, as a reply and the tool calls that follow it do.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from thdpack.pipelines.documents.masks import Span
 from thdpack.pipelines.documents.messages import loss_flags
 from thdpack.pipelines.documents.messages.account import Account
-from thdpack.pipelines.documents.messages.loss_flags import Flag, combined
-from thdpack.pipelines.documents.messages.parts import Part
+from thdpack.pipelines.documents.messages.loss_flags import Flag, combined, weight_of
+from thdpack.pipelines.documents.messages.parts import Part, common_flag
 from thdpack.pipelines.documents.messages.spellings import PartKind
 from thdpack.pipelines.documents.messages.values import Message
+from thdpack.pipelines.documents.weights import WeightedSpan
 
 
 @dataclass(slots=True)
 class Turn:
     """A message, and what its row says about training on it.
 
-    `untrained` are the spans of its text that are switched off. A `fragment` is a tool call or some
-    reasoning that was listed by itself, and that belongs to the reply beside it.
+    `untrained` are the spans of its text that are switched off, and `weighted` those whose weight
+    multiplies the message's. A `fragment` is a tool call or some reasoning that was listed by
+    itself, and that belongs to the reply beside it.
     """
 
     message: Message
     train: Flag = None
     untrained: Sequence[Span] = ()
     fragment: bool = False
+    weighted: Sequence[WeightedSpan] = ()
 
     @property
     def is_reply(self) -> bool:
@@ -51,8 +54,11 @@ def split_at_results(whole: Turn, parts: list[Part], account: Account) -> list[T
             rest = whole.message
             turns += [Turn(rest | part.value, combined(whole.train, part.train)) for part in run]
             continue
-        turn = Turn(dict(whole.message), combined(whole.train, *(p.train or None for p in run)))
+        is_on = any(part.train for part in run) or None
+        turn = Turn(dict(whole.message), combined(whole.train, is_on))
         add_parts(turn, run)
+        if any(isinstance(part.train, float) for part in run):
+            _weigh_other_parts(turn, run, account)
         if any(part.train is False and part.kind != PartKind.TEXT for part in run):
             others = whole.message.get("content") or any(part.train is not False for part in run)
             if others and turn.train is not False:  # only text can be switched off by itself
@@ -62,14 +68,28 @@ def split_at_results(whole: Turn, parts: list[Part], account: Account) -> list[T
     return turns or [whole]
 
 
+def _weigh_other_parts(turn: Turn, parts: list[Part], account: Account) -> None:
+    """Only text can be found by itself, so the weight of reasoning or calls is the reply's."""
+    others = [part for part in parts if part.kind in (PartKind.REASONING, PartKind.CALL)]
+    if isinstance(weight := common_flag(others, account), float):
+        _weigh_all_but_text(turn, weight)
+
+
+def _weigh_all_but_text(turn: Turn, weight: float) -> None:
+    turn.train = combined(turn.train, weight)
+    turn.weighted = [*turn.weighted, (0, len(turn.text), 1 / weight)]
+
+
 def add_parts(turn: Turn, parts: list[Part]) -> None:
     """Put text, reasoning and tool calls where templates look for them in a message."""
-    message, thoughts, spans, length = turn.message, [], [], 0
+    message, thoughts, spans, weighted, length = turn.message, [], [], [], 0
     for part in parts:
         if part.kind == PartKind.TEXT:
             message.setdefault("content", []).append({"type": "text", "text": part.value})
             if part.train is False:
                 spans.append((length, length + len(part.value)))
+            elif isinstance(part.train, float):
+                weighted.append((length, length + len(part.value), part.train))
             length += len(part.value)
         elif part.kind == PartKind.CALL:
             message.setdefault("tool_calls", []).append(part.value)
@@ -80,6 +100,7 @@ def add_parts(turn: Turn, parts: list[Part]) -> None:
     elif "tool_calls" not in message:
         message.setdefault("content", "")
     turn.untrained = loss_flags.merged(spans) if spans else ()
+    turn.weighted = weighted
 
 
 def _set_reasoning(message: Message, text: str) -> None:
@@ -104,6 +125,10 @@ def join_texts(turns: list[Turn]) -> list[Turn]:
         reply = Turn({"role": "assistant"}, any(piece.train is not False for piece in run))
         add_parts(reply, [Part(PartKind.TEXT, piece.text, piece.train) for piece in run])
         reply.message["content"] = reply.text
+        starts = accumulate((len(piece.text) for piece in run), initial=0)
+        for at, piece in zip(starts, run, strict=False):
+            moved = ((at + start, at + stop, weight) for start, stop, weight in piece.weighted)
+            reply.weighted = [*reply.weighted, *moved]
         result.append(reply)
     return result
 
@@ -112,16 +137,16 @@ def _is_reply_of_text(turn: Turn) -> bool:
     return turn.is_reply and turn.message.keys() == {"role", "content"} and not turn.untrained
 
 
-def join_fragments(turns: list[Turn]) -> list[Turn]:
+def join_fragments(turns: list[Turn], account: Account) -> list[Turn]:
     """Add each fragment to the reply that it belongs to."""
     result = turns[:1]
     for turn in turns[1:]:
-        if not _join(result[-1], turn):
+        if not _join(result[-1], turn, account):
             result.append(turn)
     return result
 
 
-def _join(reply: Turn, turn: Turn) -> bool:
+def _join(reply: Turn, turn: Turn, account: Account) -> bool:
     """Add a turn to the reply before it, if they are one reply and their flags allow it."""
     first, second = reply.message, turn.message
     only_reasoning = reply.fragment and first.keys().isdisjoint(("content", "tool_calls"))
@@ -134,6 +159,13 @@ def _join(reply: Turn, turn: Turn) -> bool:
         if turn.train is False or has_more_than_text(first):
             return False
         reply.train, reply.untrained = turn.train, loss_flags.merged([(0, len(reply.text))])
+    elif weight_of(reply.train) != weight_of(turn.train):
+        if not has_more_than_text(first):
+            _weigh_all_but_text(reply, weight_of(turn.train) / weight_of(reply.train))
+        elif only_reasoning and not has_more_than_text(second):
+            _weigh_all_but_text(turn, weight_of(reply.train) / weight_of(turn.train))
+        else:
+            account.note("weight_not_applied")
     thoughts = [
         each["reasoning_content"] for each in (first, second) if "reasoning_content" in each
     ]
@@ -143,4 +175,5 @@ def _join(reply: Turn, turn: Turn) -> bool:
     if thoughts:
         _set_reasoning(reply.message, "\n\n".join(filter(None, thoughts)))
     reply.untrained = reply.untrained or turn.untrained
+    reply.weighted = reply.weighted or turn.weighted
     return True
