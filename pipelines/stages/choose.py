@@ -61,8 +61,8 @@ def choose(job: Job, corpus: Corpus) -> Corpus:
     for task, chosen in zip(tasks, job.run("Choosing", tasks), strict=True):
         spills += task.spill_set.spills if chosen.spill is None else [chosen.spill]
         for number, lost in zip(task.sources, chosen.ledgers, strict=True):
-            own = sources[number]
-            sources[number] = replace(own, size=own.size - lost.read, ledger=own.ledger + lost)
+            was = sources[number]
+            sources[number] = replace(was, size=was.size - lost.read, ledger=was.ledger + lost)
     return replace(corpus, sources=sources, spills=[spill for spill in spills if spill.size])
 
 
@@ -75,9 +75,9 @@ def _input_numbers(sources: list[TokenizedSource]) -> list[int]:
     for number, source in enumerate(sources):
         config, record = source.config, source.record
         files = tuple(file.name for file in record.files if file.stamp)
-        is_packed_stream = record.repacked_from and not files
-        listed = (config.path or id(config.rows), files, record.description)
-        listed += (is_packed_stream and record.name,)
+        # A packed dataset's sources that had no files can only be told apart by their names.
+        part = files or (record.repacked_from and record.name)
+        listed = config.path or id(config.rows), part, record.description
         earlier_band = record.settings.get("min_length"), record.settings.get("max_length")
         listing = listed, earlier_band, config.band
         numbers.append(number if listing in seen else first_listing.setdefault(listed, number))

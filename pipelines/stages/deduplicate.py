@@ -140,7 +140,7 @@ class HashTask(Task[str]):
 
 @dataclass(frozen=True, kw_only=True)
 class CompareTask(Task[str]):
-    """Writes the places to keep to a file with a section for each spill set, and returns its name."""
+    """Writes a file of the places to keep, in a section for each spill set. Returns its name."""
 
     result_type = str
 

@@ -60,8 +60,6 @@ class Mixture:
 
 def mix(job: Job, corpus: Corpus, layout: Layout, *, validation: bool = False) -> Mixture:
     """The training mixture, or with `validation` each held-out document once."""
-    if isinstance(layout, int):
-        layout = Layout(backend="magi", pack_size=layout)
     once = Mixture(
         corpus,
         Selection(
