@@ -127,13 +127,17 @@ class TrainOptions:
     )
 
     steps: int | None = option(
-        "Steps in the whole run, including those taken before a resume.", least=1, metavar="N"
+        "Steps in the whole run, including those taken before a resume. [default: a blend's]",
+        least=1,
+        metavar="N",
     )
     epochs: int | None = option(
         "Epochs in the whole run, in place of --steps. [default: 1]", least=1, metavar="N"
     )
     global_batch: int | None = option(
-        "Packs in a step. [default: one for each CP group]", least=1, metavar="PACKS"
+        "Packs in a step, unless its stage has its own. [default: one for each CP group]",
+        least=1,
+        metavar="PACKS",
     )
     seed: int = option(
         "Seeds the order of packs and the random weights.", default=0, least=0, metavar="S"
@@ -155,6 +159,9 @@ class TrainOptions:
     schedule: Schedule = option("The learning rate after the warm-up.", default=Schedule.CONSTANT)
     warmup_steps: int = option(
         "Steps over which the learning rate rises to --lr.", default=0, least=0, metavar="N"
+    )
+    decay_steps: int | None = option(
+        "The step at which the cosine ends. [default: the run's last]", least=1, metavar="N"
     )
     min_lr_ratio: float = option(
         "Where the cosine ends, as a fraction of --lr.", default=0.1, least=0, most=1, metavar="X"
@@ -185,7 +192,7 @@ class TrainOptions:
         "Keep this many checkpoints, and delete older ones.", default=2, least=1, metavar="N"
     )
     eval_dataset: str | None = option(
-        "A dataset to evaluate on. [default: the dataset's validation split, if it has one]",
+        "A dataset or a blend to evaluate on. [default: the data's validation splits, if any]",
         names=("--eval",),
         metavar="DIR",
     )
@@ -194,7 +201,7 @@ class TrainOptions:
         "Steps between evaluations. [default: only at the end]", least=1, metavar="N"
     )
     eval_steps: int | None = option(
-        "Evaluate on only this many global batches.", least=1, metavar="N"
+        "Evaluate on only this many global batches of each dataset.", least=1, metavar="N"
     )
     metrics: Path | None = option(
         "Write one line of JSON for each step.", type=_LocalPath(), metavar="FILE"
@@ -214,6 +221,8 @@ class TrainOptions:
                 raise ThdpackError(f"{flag_of(name)} is {value}; give a number below 2**63.")
         if self.steps and self.epochs:
             raise ThdpackError("--steps and --epochs both set the run's length; give only one.")
+        if self.decay_steps and self.schedule != Schedule.COSINE:
+            raise ThdpackError("--decay-steps says where the cosine ends. Add --schedule cosine.")
         for name in ("resume", "save_every"):
             if getattr(self, name) and self.out is None:
                 raise ThdpackError(f"{flag_of(name)} needs --out, the folder of the checkpoints.")
@@ -224,8 +233,8 @@ class TrainOptions:
             return self.lr * step / self.warmup_steps
         if self.schedule == Schedule.CONSTANT:
             return self.lr
-        peak = max(self.warmup_steps, 1)
-        wave = (1 + math.cos(math.pi * (step - peak) / max(steps - peak, 1))) / 2
+        peak, end = max(self.warmup_steps, 1), self.decay_steps or steps
+        wave = (1 + math.cos(math.pi * min((step - peak) / max(end - peak, 1), 1))) / 2
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * wave)
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
-from thdpack.train import train_step
+from thdpack.packing.run_record import RunRecord, show_command
+from thdpack.packing.storage import Location
+from thdpack.train import resuming, run_data, train_step
 from thdpack.train.checkpoint.export import export_model
 from thdpack.train.checkpoint.run_folder import RunFolder, RunState
 from thdpack.train.checkpoint.sharded import find_checkpoint, load_checkpoint, save_checkpoint
@@ -23,15 +26,16 @@ from thdpack.train.data.loader import Loader, Step
 from thdpack.train.distributed.agreement import check_same_settings, check_shared_out
 from thdpack.train.distributed.launch import handle_signal
 from thdpack.train.distributed.mesh import barrier, device_of, join_ranks, make_mesh
-from thdpack.train.metrics import Reporter, StepMetrics, TrainResult
-from thdpack.train.model import initialization, support, weights
+from thdpack.train.evaluation import evaluate
+from thdpack.train.metrics import Reporter, Sources, StepMetrics, TrainResult
+from thdpack.train.model import initialization, overrides, support, weights
 from thdpack.train.model.companions import Companions, find_companions
 from thdpack.train.model.packed_model import LocalPack, PackedModel
 from thdpack.train.model.vocabulary import check_tokenizer
 from thdpack.train.optimizer import AdamW
-from thdpack.train.options import Precision, TrainOptions
+from thdpack.train.options import AverageBy, Precision, TrainOptions
 from thdpack.train.prefetch import Prefetcher
-from thdpack.train.preflight import ResolvedOptions, common_settings, needless_padding, resolve
+from thdpack.train.preflight import ResolvedOptions, common_settings, count_steps, resolve
 
 
 def train(options: TrainOptions, resolved: ResolvedOptions | None = None) -> TrainResult:
@@ -43,7 +47,7 @@ def train(options: TrainOptions, resolved: ResolvedOptions | None = None) -> Tra
     with join_ranks(options.device) as device, ExitStack() as resources:
         resolved = resolved or resolve(options)
         if dist.get_world_size() > 1:
-            check_same_settings(common_settings(options))
+            check_same_settings(common_settings(options, resolved))
             if options.out is not None:
                 check_shared_out(options.out)
         return Trainer(options, resolved, make_mesh(device, resolved.cp_size), resources).run()
@@ -72,20 +76,21 @@ class Trainer:
 
         default_batch = resumed.global_batch if resumed else mesh["dp"].size()
         self.global_batch = options.global_batch or default_batch
-        self.loader = resources.enter_context(self._open_loader(options.dataset, training=True))
-        self.total_steps = options.steps or (options.epochs or 1) * self.loader.steps_per_epoch
+        self.loader = resources.enter_context(self._open_loader())
+        self.total_steps = count_steps(options, self.loader.schedule)
         self.step = resumed.step if resumed else 0  # the number of steps taken so far
         if resumed:
             self.loader.load_state_dict(resumed.loader)
-        if warning := needless_padding(self.loader.dataset, resolved.backend, resolved.cp_size):
-            self.reporter.warn(warning)
+        blend = resolved.blend
+        self.sources = Sources(blend.names, blend.datasets, is_dataset=blend.is_dataset)
 
         self.companions: Companions | None = None  # only the first rank finds them
-        self.config = support.read_config(options.model)
+        self.overrides = resuming.model_overrides(options, resumed, self.reporter)
+        self.config = support.read_config(options.model, self.overrides)
         self.model = self._empty_model()
         self.architecture = support.architecture_hash(self.model.causal_lm)
         if resumed:
-            self._check_resume(resumed)
+            resuming.check_resume(options, resumed, self._state(resumed.loader), self.reporter)
         elif options.resume:
             self.reporter.warn(
                 f"{options.out} has no checkpoint to resume from. Starting at step 1."
@@ -107,8 +112,13 @@ class Trainer:
         prefetcher = Prefetcher(self.loader, self.model.prepare, self.total_steps - self.step)
         metrics = checkpoint = None
         with handle_signal(signal.SIGTERM, self._note_signal):
+            if self.options.eval_first and not self.step:
+                self.reporter.record({"step": 0} | self._evaluate(), self.total_steps)
             started = time.perf_counter()
             for step, packs in prefetcher:
+                if metrics is None:
+                    self._record_data()
+                self.reporter.announce_stage(self.loader.schedule, step.number)
                 metrics = self._take_step(step, packs, prefetcher, started)
                 if self._is_due(self.options.eval_every) and not self._stopping:
                     metrics |= self._evaluate()
@@ -127,20 +137,22 @@ class Trainer:
             model=self._export() if self.step == self.total_steps else None,
         )
 
-    def _open_loader(self, path: str, *, training: bool) -> Loader:
-        """The training data, shuffled and without end, or one pass over other data in its order."""
-        options = self.options
+    def _open_loader(self, held_out: Dataset | None = None) -> Loader:
+        """The training data, shuffled, or one pass over a held-out dataset in its stored order."""
+        options, blend = self.options, self.resolved.blend
+        order: dict[str, Any] = {"global_batch": self.global_batch, "seed": options.seed}
+        if held_out is None:
+            order["balance_window"] = options.balance_window
+        else:
+            order |= {"global_batch": self.loader.schedule.global_batches[0]}
+            order |= {"shuffle": False, "epochs": 1}
         return Loader(
-            path,
-            global_batch=self.global_batch,
+            blend if held_out is None else held_out.location.url,
             dp_rank=self.mesh["dp"].get_local_rank(),
             dp_size=self.mesh["dp"].size(),
-            seed=options.seed,
-            shuffle=training,
-            epochs=None if training else 1,
-            balance_window=options.balance_window if training else 1,
             cache_dir=options.cache_dir,
             cache_bytes=options.cache_bytes,
+            **order,
         )
 
     def _empty_model(self) -> PackedModel:
@@ -162,6 +174,7 @@ class Trainer:
             loss_chunk=options.loss_chunk,
             ep_size=options.ep_size,
             compiled=self.compiled,
+            by_document=options.average_by == AverageBy.DOCUMENT,
         )
         if dist.get_rank() == 0:
             self._check_data(model)
@@ -172,41 +185,32 @@ class Trainer:
     def _check_data(self, model: PackedModel) -> None:
         """Refuse data whose ids or lengths do not suit the model, or the model on this backend."""
         options, warn = self.options, self.reporter.warn
-        datasets: list[Dataset] = [self.loader.dataset]
-        if self.resolved.eval_dataset:
-            datasets.append(Dataset(self.resolved.eval_dataset))
+        resolved, config = self.resolved, model.causal_lm.config
+        trained = run_data.datasets_after(resolved.blend, self.step)
+        for text in run_data.data_warnings(
+            trained, resolved.held_out, resolved.backend, resolved.cp_size
+        ):
+            warn(text)
+        datasets = [*trained, *resolved.held_out.datasets]
         for dataset in datasets:
             model.context_parallel.check(dataset)
-            if warning := support.check_fits(model.causal_lm.config, dataset):
-                warn(warning)
+        for text in run_data.first_of({d: support.check_fits(config, d) for d in datasets}):
+            warn(text)
         self.companions = find_companions(options.model, warn)
         if self.companions is not None:
             check_tokenizer(self.companions, datasets, warn, allow=options.allow_other_tokenizer)
-
-    def _check_resume(self, resumed: RunState) -> None:
-        options = self.options
-        if resumed.architecture != self.architecture:
-            raise ThdpackError(
-                f"--model {options.model} has other parameters than the run in {options.out}. "
-                "Resume with the model that the run began with, or choose another --out."
-            )
-        if resumed.step > self.total_steps:
-            raise ThdpackError(
-                f"The run in {options.out} is at step {resumed.step}, past the {self.total_steps} "
-                "asked for. --steps is the run's total, earlier steps included: "
-                f"give {resumed.step} or more."
-            )
 
     def _describe(self) -> str:
         model, mesh = self.model, self.mesh
         parameters = sum(parameter.numel() for parameter in model.parameters())
         experts = f" with EP {self.options.ep_size}" if model.expert_parallel else ""
         router = model.router and f" Router loss coefficient: {model.router.loss_coefficient}."
+        batches = sorted({*self.loader.schedule.global_batches})
         return (
             f"{type(model.causal_lm).__name__}, {parameters:,} parameters, {self.precision} on "
             f"{self.device.type}.{router or ''}\nBackend {self.resolved.backend}, "
             f"{mesh.size()} rank(s) as DP {mesh['dp'].size()} x CP {mesh['cp'].size()}{experts}, "
-            f"{self.total_steps} step(s) of {self.global_batch} pack(s)."
+            f"{self.total_steps} step(s) of {' or '.join(map(str, batches))} pack(s)."
         )
 
     def _load_weights(self) -> None:
@@ -218,7 +222,9 @@ class Trainer:
             dequantizer = support.dequantizer(self.config)
             expanded = ", to train and save them unquantized" if dequantizer else ""
             self.reporter.note(f"Reading the weights of {options.model}{expanded}")
-            init = initialization.pretrained_init(causal_lm, options.model, self.dtype, dequantizer)
+            init = initialization.pretrained_init(
+                causal_lm, options.model, self.dtype, dequantizer, self.config
+            )
         else:
             # A resumed run needs this too, since a checkpoint lacks buffers such as RoPE's.
             self.reporter.note(
@@ -227,6 +233,11 @@ class Trainer:
             init = initialization.random_init(causal_lm, options.seed, resuming=self.step > 0)
         recompute = options.activation_checkpointing
         weights.init_and_shard(self.model, init, self.mesh, self.dtype, recompute=recompute)
+
+    def _record_data(self) -> None:
+        """Write down which packs form the run's steps, for `thdpack show --step`."""
+        if self.folder and dist.get_rank() == 0:
+            RunRecord.of(self.loader.schedule, self.total_steps).write(Location(self.folder.path))
 
     def _note_signal(self, *_: object) -> None:
         self._signalled = True
@@ -242,7 +253,7 @@ class Trainer:
         lr = self.options.learning_rate(self.step, self.total_steps)
         # With this seed, dropout differs between ranks and is the same after a resume.
         torch.manual_seed(hash((self.options.seed, self.step, dist.get_rank())))
-        shares = train_step.accumulate(self.model, step, packs)
+        shares = train_step.accumulate(self.model, step, packs, self.sources.firsts)
         shares["squared_norm"] = self.optimizer.update(lr, self.options.clip_norm)
         totals = train_step.sum_over_ranks(shares)
         times = [time.perf_counter() - started, *prefetcher.take_seconds()]
@@ -252,13 +263,15 @@ class Trainer:
         self._stopping = bool(signalled)
         loss, grad_norm = totals["loss"].item(), totals["squared_norm"].sqrt().item()
         if not math.isfinite(loss + grad_norm):
+            show = show_command(self.loader.schedule, self.step, self.options.out)
             raise ThdpackError(
                 f"Step {self.step} has loss {loss} and gradient norm {grad_norm}, and was not "
-                "saved. Lower --lr, or add --warmup-steps."
+                f"saved. Lower --lr, or add --warmup-steps. To see its documents:\n  {show}"
             )
         counts = {name: getattr(step, name) for name in ("rows", "real_tokens", "target_tokens")}
         return {
             "step": self.step,
+            "stage": step.stage + 1,
             "epoch": step.epoch,
             "loss": loss,
             "grad_norm": grad_norm,
@@ -271,27 +284,30 @@ class Trainer:
             "plan_seconds": planning,
             "peak_memory_bytes": int(memory),
             **train_step.router_metrics(totals),
+            **self.sources.losses(totals),
+            "packs": self.sources.packs(step.packs),
         }
 
     def _evaluate(self) -> StepMetrics:
-        if self.resolved.eval_dataset is None:
-            return {}
-        with self._open_loader(self.resolved.eval_dataset, training=False) as loader:
-            steps = min(loader.steps_per_epoch, self.options.eval_steps or loader.steps_per_epoch)
-            prefetcher = Prefetcher(loader, self.model.prepare, steps)
-            return train_step.evaluate(self.model, prefetcher, self.device)
+        held_out = self.resolved.held_out
+        return evaluate(self.model, held_out, self._open_loader, self.options.eval_steps)
+
+    def _state(self, loader: dict[str, Any]) -> RunState:
+        return RunState(
+            step=self.step,
+            steps=self.total_steps,
+            global_batch=self.global_batch,
+            loader=loader,
+            architecture=self.architecture,
+            overrides=self.overrides,
+            config=overrides.settings_of(self.config),
+        )
 
     def _save(self, prefetcher: Prefetcher) -> Path | None:
         """Write a checkpoint, if the run has an --out, and return its folder."""
         if self.folder is None:
             return None
-        state = RunState(
-            step=self.step,
-            global_batch=self.global_batch,
-            loader=prefetcher.loader_state,
-            architecture=self.architecture,
-        )
-        keep = self.options.keep_checkpoints
+        state, keep = self._state(prefetcher.loader_state), self.options.keep_checkpoints
         save_checkpoint(self.folder, self.model.causal_lm, self.optimizer, state, self.device, keep)
         checkpoint = self.folder.checkpoint(self.step)
         self.reporter.note(f"Saved {checkpoint}")

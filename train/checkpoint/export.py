@@ -78,7 +78,7 @@ def _gather_weights(
             if isinstance(tensor, DTensor):
                 tensor = _whole(tensor)
             if dist.get_rank() == 0:
-                layer[name] = tensor.cpu()
+                layer[name] = tensor.detach().cpu()
         if layer:
             layer = revert_weight_conversion(plain, layer)  # fused experts are split, for one
             yield from layer.items()

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,9 @@ class RunState:
     global_batch: int
     loader: dict[str, Any]
     architecture: str  # a hash of the parameters' names and shapes
+    overrides: dict[str, Any] = field(default_factory=dict)  # --model-config, of all resumes
+    config: dict[str, Any] | None = None  # the model's, with those; earlier releases saved none
+    steps: int | None = None  # of the whole run, as it was then asked for; the same
 
 
 class RunFolder:

@@ -20,10 +20,10 @@ from thdpack.train.preflight import ResolvedOptions, resolve
 @click.argument("dataset", metavar="DIR")
 @flags(TrainOptions)
 def command(**given: Any) -> None:
-    """Train a Hugging Face causal language model on a packed dataset.
+    """Train a Hugging Face causal language model on a packed dataset or a blend.
 
-    DIR is a folder or a URL. Any number of ranks and any CP size give the same steps, as long as
-    --global-batch is the same.
+    DIR_OR_BLEND is a dataset's folder or a blend's file, local or at a URL. Any number of ranks and
+    any CP size give the same steps, as long as --global-batch is the same.
 
     \b
     Examples:
@@ -31,6 +31,8 @@ def command(**given: Any) -> None:
           --cp-size 2 --steps 10
       thdpack train packed --model Qwen/Qwen3-8B --nproc 8 --global-batch 16 \\
           --activation-checkpointing --out run --save-every 100 --resume
+      thdpack train blend.yaml --model MODEL --out run --resume \\
+          --model-config max_position_embeddings=131072
       thdpack train --config train.yaml --lr 1e-5
       torchrun --nnodes 2 --nproc-per-node 8 --rdzv-backend c10d \\
           --rdzv-endpoint HOST -m thdpack.train packed --model MODEL
