@@ -70,6 +70,11 @@ class CachedDataset(Dataset):
             return super().open_index(copy)
         return self.cache.open(self.location, self.manifest.index, super().open_index)
 
+    def fetch_index(self) -> None:
+        """Open `index` now. Unlike that property in Python 3.11, this holds no global lock."""
+        if "index" not in vars(self):
+            self.index = self.open_index()
+
 
 class Cache:
     """A folder that never holds more than `limit` bytes of copies."""

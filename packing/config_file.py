@@ -4,6 +4,7 @@ import difflib
 import glob
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,11 +44,20 @@ def beside(file: Location, path: str, *, pattern: bool = False) -> str:
 
 
 def read_settings(
-    file: Location, by_key: dict[str, click.Parameter], ctx: click.Context
+    file: Location,
+    by_key: dict[str, click.Parameter],
+    ctx: click.Context,
+    *,
+    skip_others: bool = False,
 ) -> list[Setting]:
-    """The file's settings, for a command that has these options under these keys."""
+    """The file's settings, for a command that has these options under these keys.
+
+    With `skip_others`, the file is another command's, and its other keys are passed over.
+    """
     settings, lines = [], dict[click.Parameter, int]()
     for line, key, value in _entries(file):
+        if skip_others and _name(key) not in by_key:
+            continue
         try:
             parameter = _parameter(key, by_key, ctx)
             if parameter in lines:
@@ -102,8 +112,12 @@ def _entries(file: Location) -> list[tuple[int, str, object]]:
     )
 
 
+def _name(key: str) -> str:
+    return key.lstrip("-").replace("-", "_")
+
+
 def _parameter(key: str, by_key: dict[str, click.Parameter], ctx: click.Context) -> click.Parameter:
-    name = key.lstrip("-").replace("-", "_")
+    name = _name(key)
     if name in by_key:
         return by_key[name]
     if near := difflib.get_close_matches(name.lower(), by_key, n=1):
@@ -123,7 +137,7 @@ def _words(
         return (parameter.opts if BOOLEANS[text.lower()] else parameter.secondary_opts)[:1]
     several = parameter.multiple or parameter.nargs == -1
     if parameter.multiple and isinstance(value, dict):
-        texts = [f"{key}={_text(item)}" for key, item in value.items()]
+        texts = list(_pairs(value))
     else:
         texts = [_text(item) for item in (_items(value) if several else [value])]
     texts = [_argument(parameter, text, file) for text in texts]
@@ -134,6 +148,17 @@ def _words(
     if isinstance(parameter, click.Argument):
         return texts
     return [word for text in texts for word in (parameter.opts[0], text)]
+
+
+def _pairs(mapping: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """KEY=VALUE for each value. Nested keys are joined by dots, and a list is in brackets."""
+    for key, item in mapping.items():
+        if isinstance(item, dict):
+            yield from _pairs(item, f"{prefix}{key}.")
+        elif isinstance(item, list):
+            yield f"{prefix}{key}=[{', '.join(map(_text, item))}]"
+        else:
+            yield f"{prefix}{key}={_text(item)}"
 
 
 def _items(value: object) -> list[Any]:
@@ -154,7 +179,8 @@ def _argument(parameter: click.Parameter, text: str, file: Location) -> str:
     if parameter.metavar == "NAME_OR_PATH":
         is_path = text.startswith(("./", "../", "~", "$")) or os.path.exists(beside(file, text))
     else:
-        is_path = isinstance(parameter.type, click.Path) or parameter.metavar in ("DIR", "FILE")
+        named_path = (parameter.metavar or "").startswith("DIR") or parameter.metavar == "FILE"
+        is_path = isinstance(parameter.type, click.Path) or named_path
     if not is_path:
         return text
     if not text:

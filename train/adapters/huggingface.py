@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from thdpack.packing.cache import DEFAULT_CACHE_BYTES, CachedDataset
+from thdpack.packing.blend import BlendSource, open_blend
+from thdpack.packing.cache import DEFAULT_CACHE_BYTES
 from thdpack.packing.errors import ThdpackError, require
 from thdpack.packing.pack import IGNORE_INDEX
-from thdpack.train.data.random_access import RandomAccess
+from thdpack.train.data.random_access import RandomAccess, require_plain
 
 if TYPE_CHECKING:
     import datasets
@@ -36,17 +37,21 @@ _REMEDY = (
 
 
 def packed_dataset(
-    path: str | os.PathLike[str],
+    path: BlendSource,
     *,
+    global_batch: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
 ) -> "datasets.Dataset":
     """A `datasets.Dataset` with one item for each pack, read on demand and without its padding.
 
     An item has `input_ids`, `labels`, `position_ids` and `seq_lengths`, one for each document.
+    A blend gives the packs of its steps in order. If its stages have `steps`, pass `global_batch`.
     """
     datasets = require("datasets", "pip install datasets")
-    packs = RandomAccess(CachedDataset(path, cache_dir, cache_bytes))
+    blend = open_blend(path, cache_dir, cache_bytes)
+    require_plain(blend, "transformers' Trainer")
+    packs = RandomAccess(blend, global_batch)
     # The table holds only the packs' numbers, in a column whose name no trainer removes as unused.
     numbers = datasets.Dataset.from_dict({"input_ids": np.arange(len(packs))})
     return numbers.with_transform(functools.partial(_read_items, packs))

@@ -50,14 +50,17 @@ def megatron_batch(
     """This rank's `tokens`, `labels`, `loss_mask`, `position_ids` and `padding_mask`, each
     [1, pack size / cp_size], and the whole pack's `packed_seq_params`.
 
-    Labels are shifted, and 0 where `loss_mask` is 0. `padding_mask` is True on padding, except
-    on a filler's first position in releases whose MoE router gives NaN without a real token.
+    Labels are shifted, and 0 where `loss_mask` is 0. On a target, that mask is its weight.
+    `padding_mask` is True on padding, except on a filler's first position in releases whose MoE
+    router gives NaN without a real token.
     """
+    _refuse_trees_and_pairs(batch)
     positions = torch.from_numpy(te_rows(batch.cu_seqlens_padded.cpu().numpy(), cp_size, cp_rank))
     if device is not None:
         batch = batch.to(device)
     positions = positions.to(batch.input_ids.device, non_blocking=True).unsqueeze(0)
     labels = batch.labels[positions]
+    is_target = labels != IGNORE_INDEX
     params = _packed_seq_params(batch)
     padding = ~batch.real_mask[positions]
     if batch.pack == FILLER:
@@ -67,17 +70,32 @@ def megatron_batch(
     return {
         "tokens": batch.input_ids[positions],
         "labels": labels.clamp(min=0),
-        "loss_mask": (labels != IGNORE_INDEX).float(),
+        "loss_mask": is_target.float() if batch.weights is None else batch.weights[positions],
         "position_ids": batch.position_ids[positions],
         "padding_mask": padding,
         "packed_seq_params": params,
     }
 
 
+def _refuse_trees_and_pairs(batch: Batch) -> None:
+    if batch.segment_ends is not None:
+        raise ThdpackError(
+            f"Megatron-Core cannot take the trees of pack {batch.pack}, whose dataset was built "
+            "with --share-prefixes. Repack it to flatten them, without tokenizing:\n"
+            f"  thdpack build DATASET --pack-size {len(batch.input_ids)} --backend te --cp-size C "
+            '--out FOLDER\nloader.blend.require("te", cp_size) gives that command, filled in.'
+        )
+    if batch.groups is not None and bool((batch.groups >= 0).any()):
+        raise ThdpackError(
+            f"Megatron-Core's loss cannot take the preference pairs of pack {batch.pack}: it would "
+            "train on the rejected replies too. Use a loss of your own that reads batch.members."
+        )
+
+
 def _summed_loss(loss_mask: torch.Tensor, losses: torch.Tensor) -> _Loss:
     """The sum to differentiate, the targets that Megatron will divide by, and both for a log."""
-    loss, targets = (losses.float() * loss_mask).sum(), loss_mask.sum()
-    return loss, targets.int(), {"lm loss": torch.stack([loss.detach(), targets])}
+    loss, targets = (losses.float() * loss_mask).sum(), loss_mask.count_nonzero()
+    return loss, targets.int(), {"lm loss": torch.stack([loss.detach(), targets.float()])}
 
 
 def _packed_seq_params(batch: Batch) -> Any:

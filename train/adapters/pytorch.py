@@ -7,9 +7,12 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from thdpack.packing.cache import DEFAULT_CACHE_BYTES, CachedDataset
+from thdpack.packing.blend import BlendSource, open_blend
+from thdpack.packing.cache import DEFAULT_CACHE_BYTES
 from thdpack.packing.errors import check_number
-from thdpack.train.data.sampler import Order
+from thdpack.packing.sampler import Order
+from thdpack.packing.saved_state import check_state, make_state
+from thdpack.packing.schedule import Schedule
 from thdpack.train.data.step_reader import Step, StepReader
 
 __all__ = ["StepDataset"]
@@ -24,7 +27,7 @@ class StepDataset(Dataset[Step]):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: BlendSource,
         *,
         global_batch: int,
         dp_rank: int = 0,
@@ -40,9 +43,10 @@ class StepDataset(Dataset[Step]):
         order = Order(
             global_batch=global_batch, seed=seed, shuffle=shuffle, balance_window=balance_window
         )
-        dataset = CachedDataset(path, cache_dir, cache_bytes)
-        self._reader = StepReader(dataset, order, dp_rank, dp_size, epochs)
-        self._steps = epochs * self._reader.steps_per_epoch
+        self.blend = open_blend(path, cache_dir, cache_bytes)
+        self._reader = StepReader(Schedule(self.blend, order), dp_rank, dp_size, epochs)
+        self._steps = self._reader.stop or 0
+        self._taken = 0  # the steps up to the last that this process read
 
     def __len__(self) -> int:
         return self._steps
@@ -50,12 +54,18 @@ class StepDataset(Dataset[Step]):
     def __getitem__(self, number: int) -> Step:
         if not -self._steps <= number < self._steps:
             raise IndexError(f"There are {self._steps} steps, and no step {number}")
-        return self._reader.read(operator.index(number) % self._steps)
+        step = self._reader.read(operator.index(number) % self._steps)
+        self._taken = step.number + 1
+        return step
 
     def state_dict(self) -> dict[str, Any]:
         """For `StatefulDataLoader`, which saves this beside its own count of steps."""
-        return self._reader.identity()
+        state = make_state(self._reader.schedule, self._taken)
+        if self.blend.is_dataset:
+            del state["step"]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Refuse a state that was saved on other data or with another order."""
-        self._reader.check_identity(state)
+        check_state(self._reader.schedule, state)
+        self._taken = state.get("step", 0)

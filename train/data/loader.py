@@ -8,38 +8,41 @@ from typing import Any, Self
 
 import torch
 
+from thdpack.packing.blend import BlendSource, open_blend
 from thdpack.packing.cache import DEFAULT_CACHE_BYTES, CachedDataset
 from thdpack.packing.errors import ThdpackError, check_number
-from thdpack.train.data.sampler import Order
+from thdpack.packing.sampler import Order
+from thdpack.packing.saved_state import check_state, make_state
+from thdpack.packing.schedule import Schedule
 from thdpack.train.data.step_reader import Step, StepReader
 
 __all__ = ["Loader", "Step"]
 
 
 class Loader:
-    """An iterator over the steps of a packed dataset, for one data-parallel rank.
+    """An iterator over the steps of a packed dataset or a blend, for one data-parallel rank.
 
     Every rank takes the same number of steps, and each pack is seen once an epoch. Ranks need not
     talk to each other: CP peers pass the same `dp_rank`, and so get the same packs.
 
     Args:
-        path: The dataset's folder or URL.
-        global_batch: Packs in a step, over all ranks.
+        path: A dataset's folder or URL, a blend's YAML or TOML file, or a blend as a dict.
+        global_batch: Packs in a step, over all ranks, unless a blend's stage has its own.
         dp_rank: This rank's place among the data-parallel ranks.
         dp_size: Their number.
         seed: Of the order of packs, which is new in each epoch.
-        epochs: Passes over the data, or None to go on for ever.
+        epochs: Passes over the data, or None to go on for ever, or to a blend's end.
         shuffle: False reads packs in their stored order.
         balance_window: Within this many steps, packs of similar cost are put in the same step.
         prefetch: Steps read ahead.
         pin_memory: Pin batches for the current CUDA device, if there is one.
-        cache_dir: A local folder for a remote dataset's shards, shared by a node's ranks.
+        cache_dir: A local folder for remote datasets' shards, shared by a node's ranks.
         cache_bytes: The most that it may hold.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: BlendSource,
         *,
         global_batch: int,
         dp_rank: int = 0,
@@ -57,16 +60,26 @@ class Loader:
         order = Order(
             global_batch=global_batch, seed=seed, shuffle=shuffle, balance_window=balance_window
         )
-        self.dataset = CachedDataset(path, cache_dir, cache_bytes)
-        self._reader = StepReader(self.dataset, order, dp_rank, dp_size, epochs)
-        self.steps_per_epoch = self._reader.steps_per_epoch
-        self._stop = None if epochs is None else int(epochs) * self.steps_per_epoch
+        self.blend = open_blend(path, cache_dir, cache_bytes)
+        self.schedule = Schedule(self.blend, order)
+        self._reader = StepReader(self.schedule, dp_rank, dp_size, epochs)
+        self.steps_per_epoch, self._stop = self.schedule.steps_per_epoch, self._reader.stop
         self._pin_for = (
             torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
         )
         self._prefetch, self._next, self._closed = prefetch, 0, False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="thdpack-steps")
         self._ahead: deque[Future[Step]] = deque()
+
+    @property
+    def dataset(self) -> CachedDataset:
+        """The open dataset, if there is only one."""
+        if len(self.blend.datasets) > 1:
+            raise ThdpackError(
+                f"This loader reads {len(self.blend.datasets)} datasets. They are in "
+                "loader.blend.datasets, and loader.blend.require(backend, cp_size) checks them all."
+            )
+        return self.blend.datasets[0]
 
     def __iter__(self) -> Self:
         return self
@@ -89,15 +102,18 @@ class Loader:
         return step
 
     def state_dict(self) -> dict[str, Any]:
-        """The state to save: a few plain values, the same on every rank.
+        """The state to save: plain values, the same on every rank.
 
         Steps that were read ahead but not yet taken do not count.
         """
-        return {**self._reader.identity(), "step": self._next}
+        return make_state(self.schedule, self._next)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue after the last step that was taken, with any number of ranks."""
-        self._reader.check_identity(state)
+        """Continue after the last step that was taken, with any number of ranks.
+
+        A blend may have changed, as long as it agrees on the steps that were taken.
+        """
+        check_state(self.schedule, state)
         self._seek(check_number("The saved state's step", state.get("step"), 0))
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from thdpack.packing.format.block import INDEX
-from thdpack.train.data.sampler import Order, Sampler
+from thdpack.packing.sampler import Order, Sampler
 
 
 def make_sampler(shard_sizes, attention_cost=0, **order):
