@@ -56,7 +56,9 @@ def download_tokenizer():
 
     If that fails the test is skipped, except in CI, where it fails.
     """
-    from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    from thdpack.pipelines.documents.tokenizer.files import download_hub_files
 
     def download(name):
         if isinstance(cached := try_to_load_from_cache(name, "tokenizer.json"), str):
@@ -64,8 +66,7 @@ def download_tokenizer():
         in_ci = os.environ.get("CI", "").lower() in ("true", "1")
         try:
             model_info(name, timeout=60 if in_ci else 3)  # a download would wait and retry
-            patterns = ["tokenizer*.json", "config.json", "special_tokens_map.json", "*.jinja"]
-            return snapshot_download(name, allow_patterns=patterns)
+            return str(download_hub_files(name).paths["tokenizer.json"].parent)
         except Exception as error:
             if in_ci:
                 raise

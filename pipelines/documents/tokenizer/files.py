@@ -93,19 +93,12 @@ def cached_hub_files(repository: str) -> TokenizerFiles:
 
 def download_hub_files(repository: str) -> TokenizerFiles:
     """Download the files that the Hub's cache lacks, from the same commit as those it has."""
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import utils
 
-    cached = _cached_snapshot(repository)
-    commit = cached.name if cached else None
     had_bars = not utils.are_progress_bars_disabled()
     utils.disable_progress_bars()  # the files are small, and the build reports its own progress
     try:
-        for patterns in (_PATTERNS, _VOCABULARY_PATTERNS):
-            folder = Path(
-                snapshot_download(repository, revision=commit, allow_patterns=[*patterns])
-            )
-            if (folder / "tokenizer.json").is_file():
-                break
+        return _download(repository)
     except Exception as error:  # the client lets its HTTP library's errors through
         files = cached_hub_files(repository)
         has_vocabulary = "tokenizer.json" in files.paths or files.paths.keys() - {*_PATTERNS}
@@ -119,7 +112,27 @@ def download_hub_files(repository: str) -> TokenizerFiles:
     finally:
         if had_bars:
             utils.enable_progress_bars()
-    return _read(repository, _paths_in(folder))
+
+
+def _download(repository: str) -> TokenizerFiles:
+    """Ask for the usual files by name, as transformers does: a mirror may not list a repository."""
+    from huggingface_hub import hf_hub_download, snapshot_download, utils
+
+    cached = _cached_snapshot(repository)
+    commit = cached.name if cached else None
+    for name in (pattern for pattern in _PATTERNS if "*" not in pattern):
+        try:
+            hf_hub_download(repository, name, revision=commit)
+        except utils.EntryNotFoundError as error:
+            if isinstance(error, utils.LocalEntryNotFoundError):  # the Hub gave no answer
+                raise
+    files = cached_hub_files(repository)
+    config = files.json("tokenizer_config.json")
+    if "tokenizer.json" in files.paths and "fast_tokenizer_files" not in config:
+        return files
+    patterns = [*_PATTERNS, *(() if "tokenizer.json" in files.paths else _VOCABULARY_PATTERNS)]
+    folder = snapshot_download(repository, revision=commit, allow_patterns=patterns)
+    return _read(repository, _paths_in(Path(folder)))
 
 
 def _cached_snapshot(repository: str) -> Path | None:
