@@ -1,9 +1,10 @@
 """Pack documents once, offline, into THD shards for context-parallel training.
 
 `build` makes a dataset, `plan` compares layouts, `open` reads a dataset, and `load` streams it to a
-training loop. There `ContextParallel` splits each pack over ranks, and `bind` fits a transformers
-model to it. These names and `thdpack.train.adapters` are the public API; all else is internal.
-Each is imported on first use, so that only those for training need torch.
+training loop. There `ContextParallel` splits each pack over ranks, `bind` fits a transformers
+model to it, and `log_probs` scores its documents. These names and `thdpack.train.adapters` are the
+public API; all else is internal. Each is imported on first use, so that only those for training
+need torch.
 """
 
 import importlib.util
@@ -18,12 +19,14 @@ __all__ = [
     "LayoutCost",
     "Loader",
     "LocalBatch",
+    "LogProbs",
     "Pack",
     "Step",
     "ThdpackError",
     "bind",
     "build",
     "load",
+    "log_probs",
     "open",
     "plan",
     "te_rows",
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
     from thdpack.train.data.batch import Batch
     from thdpack.train.data.loader import Loader, Step
     from thdpack.train.model.binding import bind
+    from thdpack.train.model.log_probs import LogProbs, log_probs
 
     load = Loader
 
@@ -49,12 +53,14 @@ _HOMES = {
     "LayoutCost": "pipelines.driver.compare_layouts",
     "Loader": "train.data.loader",
     "LocalBatch": "train.context_parallel",
+    "LogProbs": "train.model.log_probs",
     "Pack": "packing.pack",
     "Step": "train.data.loader",
     "ThdpackError": "packing.errors",
     "bind": "train.model.binding",
     "build": "calls",
     "load": "train.data.loader",
+    "log_probs": "train.model.log_probs",
     "open": "calls",
     "plan": "calls",
     "te_rows": "packing.pack",

@@ -111,6 +111,8 @@ class BuildDescription:
     sources: list[dict[str, str]] = field(default_factory=list)  # each one's options, as text
     validation: float = 0.0  # the fraction held out, which may have come from a packed source
     skipped: dict[str, str] = field(default_factory=dict)  # by folders and patterns, and why
+    token_histogram: list[int] = field(default_factory=list)  # the tokens of each length's bin
+    shareable: float = 0.0  # an estimate of the share of tokens that --share-prefixes would save
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from thdpack.packing.dataset import index_header
 from thdpack.packing.format.block import token_type_for
 from thdpack.packing.format.checksums import StoredFile, checksummed
 from thdpack.packing.format.extras import DOCUMENT_FIELD, TOKEN_FIELD, WEIGHT, Extras, with_prefix
-from thdpack.packing.format.manifest import Manifest, ShardFile, Source
+from thdpack.packing.format.manifest import BuildDescription, Manifest, ShardFile, Source
 from thdpack.packing.format.shard import write_shard
 from thdpack.packing.storage import Location
 from thdpack.pipelines.corpus.assembly import Assembler, slice_packs
@@ -73,6 +73,9 @@ def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) ->
         sources=_source_records(planned),
         index=index,
         shards=shards,
+        description=BuildDescription(
+            token_histogram=planned.token_histogram, shareable=planned.shareable
+        ),
     )
     return Staged(manifest=manifest, files=files)
 
