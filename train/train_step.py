@@ -47,10 +47,7 @@ class _SourceSums:
 
 @explain_compile_errors()
 def accumulate(
-    model: PackedModel,
-    step: Step,
-    packs: Iterable[LocalPack],
-    first_sources: Sequence[int] = (0, 64),
+    model: PackedModel, step: Step, packs: Iterable[LocalPack], first_sources: Sequence[int]
 ) -> dict[str, torch.Tensor]:
     """Queue each pack's forward and backward pass. Returns this rank's share of the results."""
     device = model.context_parallel.device
@@ -142,9 +139,3 @@ def evaluation_sums(
         if isinstance(module, FSDPModule):
             module.reshard()  # some stay whole for a backward pass, and none will come
     return sum_over_ranks(by_source.shares())
-
-
-def evaluate(model: PackedModel, prefetcher: Prefetcher, device: torch.device) -> dict[str, float]:
-    sums = evaluation_sums(model, prefetcher, device, (0, 64))
-    loss, count, targets = (each.sum().item() for each in sums.values())
-    return {"eval_loss": loss / max(count, 1), "eval_target_tokens": int(targets)}
