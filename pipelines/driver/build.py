@@ -87,7 +87,7 @@ def _run_stages(
         staged.manifest,
         validation=_fingerprint(validation),
         build_key=build_key,
-        description=describe_build(inputs),
+        description=describe_build(inputs, staged.manifest.description),
     )
     rejects = _stage_rejects(corpus, workspace.work / f"{job.prefix}.rejects")
     return replace(staged, manifest=manifest), validation, rejects

@@ -1,7 +1,7 @@
 """What differs between a build and the dataset that is already in its folder, in a user's words."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from thdpack.packing.format.manifest import BuildDescription, Manifest, SourceFile
@@ -18,11 +18,11 @@ _MOST_SHOWN = 5
 _HASHED = ("chat template", "rows", "dataset")  # their values would tell a user nothing
 
 
-def describe_build(inputs: Inputs) -> BuildDescription:
-    """What was skipped, and what a later build needs to compare itself with this one."""
+def describe_build(inputs: Inputs, written: BuildDescription) -> BuildDescription:
+    """Adds what was skipped, and what a later build needs to compare itself with this one."""
     sources = [_describe_source(source) for source in inputs.sources]
-    return BuildDescription(
-        sources=sources, validation=inputs.validation, skipped=inputs.finder.skipped
+    return replace(
+        written, sources=sources, validation=inputs.validation, skipped=inputs.finder.skipped
     )
 
 
@@ -37,7 +37,7 @@ def list_changes(
             asdict(options) | {"tokenizer": None, "pad_id": None},
         ),
         *_tokenizer_changes(manifest, inputs),
-        *_source_changes(manifest.description.sources, describe_build(inputs).sources),
+        *_source_changes(manifest.description.sources, [*map(_describe_source, inputs.sources)]),
         *_file_changes(manifest, inputs),
     ]
     if options.pad_id is not None or not changes:  # its default follows the tokenizer or a source

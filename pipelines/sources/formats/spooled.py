@@ -6,6 +6,7 @@ build nothing but data.
 
 import struct
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from thdpack.pipelines.rows import Opaque, Part, Row, RowBatch, RowError
 from thdpack.pipelines.sources.formats import FileFormat
 from thdpack.pipelines.sources.streams import open_input
 
-_ARRAY, _INTEGER, _OPAQUE = range(3)
+_ARRAY, _INTEGER, _OPAQUE, _DECIMAL = range(4)
 _FRAME = struct.Struct("<QQ")  # the batch's length, and its hash
 
 
@@ -61,6 +62,8 @@ def _to_extension(value: Any) -> object:
         return value.tolist()
     if isinstance(value, int):
         return ExtType(_INTEGER, hex(value).encode())
+    if isinstance(value, Decimal):
+        return ExtType(_DECIMAL, str(value).encode())
     name = value.type_name if isinstance(value, Opaque) else type(value).__name__
     return ExtType(_OPAQUE, name.encode())
 
@@ -68,6 +71,8 @@ def _to_extension(value: Any) -> object:
 def _from_extension(code: int, data: bytes) -> object:
     if code == _ARRAY:
         return np.frombuffer(data, data[:8].decode().rstrip(), offset=8)
+    if code == _DECIMAL:
+        return Decimal(data.decode())
     return int(data, 16) if code == _INTEGER else Opaque(data.decode())
 
 

@@ -1,5 +1,6 @@
 import datetime
 import math
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -36,6 +37,7 @@ def test_chunks_keep_rows_errors_and_lines(tmp_path, monkeypatch):
 
 def test_values_that_json_would_change_come_back(tmp_path):
     odd = {"text": "ok\ud800", "big": -(10**30), "raw": b"\xff", "inf": math.inf, 1: [None]}
+    odd["reward"] = Decimal("0.10")
     arrays = {"ids": np.array([1, 70000], "int32"), "mask": np.array([True]), "n": np.int64(3)}
     rows = through_spool([odd, arrays, {"day": datetime.date.min}], tmp_path)
     assert rows[0] == odd

@@ -11,7 +11,7 @@ import thdpack
 from thdpack import ThdpackError
 from thdpack.packing.format.ledger import Count
 from thdpack.pipelines.corpus import spill_set
-from thdpack.pipelines.stages import choose, deduplicate, read, tokenize
+from thdpack.pipelines.stages import choose, deduplicate, plan, read, tokenize
 
 
 def size(documents):
@@ -211,14 +211,19 @@ def test_a_weighted_source_of_only_duplicates_is_named(tmp_path):
 def test_no_turn_of_a_conversation_is_on_both_sides(tmp_path):
     """A conversation goes where its first document goes, so equal later ones could be parted."""
     (tmp_path / "t.jinja").write_text(
-        "{% for m in messages[-2:] if m.role == 'user' or loop.last %}"
-        "{{ m.role }}:{{ m.content }};{% endfor %}"
+        "{% for m in messages %}{{ m.role }}:"
+        "{{ m.content if loop.last else m.content.split('|')[-1] }};{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    turns = (
-        zip(["user", "assistant"] * 2, [f"q{n}", "a", "bye", "ok"], strict=True) for n in range(20)
-    )
-    rows = [{"messages": [{"role": r, "content": c} for r, c in turn]} for turn in turns]
+    roles, turns = ["user", "assistant"] * 2, (["q", f"{n}|a", "bye", "ok"] for n in range(20))
+    rows = [
+        {
+            "messages": [
+                {"role": role, "content": text} for role, text in zip(roles, own, strict=True)
+            ]
+        }
+        for own in turns
+    ]
     options = dict(targets="each", chat_template=tmp_path / "t.jinja", validation=0.5)
 
     def on_both_sides(out, **more):
@@ -270,3 +275,49 @@ def test_plan_counts_what_the_build_does(tmp_path, overlapping, cli):
     assert set(cost.ledger.dropped) == {"empty", "below_min_length", "above_max_length"}
     with pytest.raises(ThdpackError, match="need sources"):
         thdpack.plan(lengths=[5], deduplicate=True, **common)
+
+
+def test_weights_and_kept_fields_tell_documents_apart_and_survive(tmp_path):
+    plain = {"input_ids": [1, 2, 3]}
+    rows = [
+        plain | {"reward": reward, "weights": weights}
+        for reward, weights in [
+            (0.0, [1, 1, 1]),
+            (-0.0, [0.5, 1, 1]),  # the same, since a first token is no target
+            (2.0, [1, 1, 1]),
+            (2.0, [1, 0.5, 1]),
+            (2.0, [1, 0.5, 1]),
+        ]
+    ]
+    weighted = [plain | {"weights": [1, 1, 0.5]}, plain | {"weights": [1, 1, 1]}]
+    sources = [[plain], weighted, {"rows": rows, "keep_fields": ["reward"]}]
+    dataset = build({"sources": sources}, tmp_path / "out", deduplicate=True)
+    (pack,) = dataset
+    found = {
+        (int(origin["source"]), int(origin["row"])): (str(reward), weights[1:].tolist())
+        for origin, reward, weights in zip(
+            pack.origins, pack.document_fields["reward"], pack.weights.reshape(-1, 3), strict=True
+        )
+    }
+    assert found == {
+        (0, 0): ("nan", [1, 1]),
+        (1, 0): ("nan", [1, 0.5]),
+        (2, 0): ("0.0", [1, 1]),
+        (2, 2): ("2.0", [1, 1]),
+        (2, 3): ("2.0", [0.5, 1]),
+    }
+    twice = build([dataset, dataset], tmp_path / "twice", deduplicate=True)
+    assert built.shard_bytes(twice.location.path) == built.shard_bytes(tmp_path / "out")
+
+
+def test_sharing_is_refused_for_te_and_can_change_without_tokenizing_again(tmp_path, monkeypatch):
+    source = write_texts(tmp_path / "a.jsonl", [f"{'alike ' * 15}{n}" for n in range(9)])
+    with pytest.raises(ThdpackError, match="--backend magi or torch"):
+        build(source, tmp_path / "out", share_prefixes=True, backend="te")
+    with monkeypatch.context() as patch:
+        patch.setattr(plan.PlanTask, "run", lambda task: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            build(source, tmp_path / "out")
+    monkeypatch.setattr(tokenize.TokenizeTask, "run", lambda task: 1 / 0)
+    trees = build(source, tmp_path / "out", share_prefixes=True)
+    assert (len(trees), len(build(trees, tmp_path / "flat"))) == (1, 9)
