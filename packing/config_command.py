@@ -23,15 +23,22 @@ class ConfigurableCommand(click.Command):
     """A command that takes `--config FILE`, and `--no-NAME` to undo a file's `NAME: true`.
 
     `alternatives` are groups of options, of which only one group may be used. Giving an option
-    of one group overrides those of the others in a file.
+    of one group overrides those of the others in a file. With `borrowed`, the file is another
+    command's, and only these keys of it are read.
     """
 
-    def __init__(self, *args: Any, alternatives: Sequence[Sequence[str]] = (), **kwargs: Any):
+    def __init__(
+        self,
+        *args: Any,
+        alternatives: Sequence[Sequence[str]] = (),
+        borrowed: Sequence[str] = (),
+        **kwargs: Any,
+    ):
         super().__init__(*args, **kwargs)
-        self._alternatives = alternatives
-        self._by_key = {key: p for p in self.params for key in _keys(p)}
-        options = [p for p in self.params if isinstance(p, click.Option)]
-        for switch in options:
+        self._alternatives, self._is_borrowed = alternatives, bool(borrowed)
+        keyed = [p for p in self.params if not borrowed or p.name in borrowed]
+        self._by_key = {key: p for p in keyed for key in _keys(p)}
+        for switch in (p for p in keyed if isinstance(p, click.Option)):
             if switch.is_bool_flag and not switch.secondary_opts:
                 switch.secondary_opts = [f"--no-{switch.opts[0][2:]}"]
         # In a build, --config NAME is a Hub dataset's configuration.
@@ -39,8 +46,9 @@ class ConfigurableCommand(click.Command):
         if isinstance(own := self._by_key.get("config"), click.Option):
             own.metavar, own.help = "FILE.yaml|NAME", f"{_HELP} Or: {own.help}"
         else:
+            text = f"A run's YAML file, for its {', '.join(borrowed)}." if borrowed else _HELP
             self.params.insert(
-                0, click.Option([_FLAG], metavar="FILE", help=_HELP, expose_value=False)
+                0, click.Option([_FLAG], metavar="FILE", help=text, expose_value=False)
             )
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -49,7 +57,7 @@ class ConfigurableCommand(click.Command):
             return super().parse_args(ctx, typed)
         settings: list[Setting] = []
         for file in files:
-            read = read_settings(Location(file), self._by_key, ctx)
+            read = read_settings(Location(file), self._by_key, ctx, skip_others=self._is_borrowed)
             settings = self._without(settings, [each.parameter for each in read]) + read
         values, _, seen = self.make_parser(ctx).parse_args(list(typed))
         given = [p for p in seen if isinstance(p, click.Option) or _is_given(values, p)]

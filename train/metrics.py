@@ -86,7 +86,7 @@ class Sources:
     def packs(self, packs: Iterable[tuple[int, int]]) -> dict[str, list[int]]:
         """A step's packs, by the names of their datasets."""
         by_name: dict[str, list[int]] = {}
-        for dataset, pack in packs:
+        for dataset, pack in sorted(packs):
             by_name.setdefault(self._datasets[dataset], []).append(pack)
         return by_name
 

@@ -194,7 +194,7 @@ class TrainOptions:
     eval_dataset: str | None = option(
         "A dataset or a blend to evaluate on. [default: the data's validation splits, if any]",
         names=("--eval",),
-        metavar="DIR",
+        metavar="DIR_OR_BLEND",
     )
     eval_first: bool = option("Also evaluate before the first step.", default=False)
     eval_every: int | None = option(

@@ -109,7 +109,7 @@ def data_warnings(
 
 
 def first_of(warnings: dict[Dataset, str | None]) -> Iterator[str]:
-    """One warning for all the datasets that have one of a kind: the first, and the others' names."""
+    """Warnings of one kind as one: the first dataset's, and the names of the others."""
     found = [(str(dataset.location), text) for dataset, text in warnings.items() if text]
     if found:
         others = [name for name, _ in found[1:]]

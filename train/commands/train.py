@@ -17,7 +17,7 @@ from thdpack.train.preflight import ResolvedOptions, resolve
 
 
 @click.command("train", cls=ConfigurableCommand, alternatives=[["steps"], ["epochs"]])
-@click.argument("dataset", metavar="DIR")
+@click.argument("dataset", metavar="DIR_OR_BLEND")
 @flags(TrainOptions)
 def command(**given: Any) -> None:
     """Train a Hugging Face causal language model on a packed dataset or a blend.
