@@ -326,7 +326,7 @@ def test_a_base_model_needs_a_template():
         ({"messages": ["a"]}, "bad_message", "must be an object"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "unknown_role", "narrator"),
         (
-            {"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]},
+            {"messages": [{"role": "assistant", "content": "a", "weight": -0.5}]},
             "bad_message",
             "0.5",
         ),

@@ -232,15 +232,16 @@ def test_an_undesirable_reply_is_dropped_and_counted(build, tmp_path):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_preference_data_is_built_only_when_asked(form, build, tmp_path):
+def test_preference_data_says_how_to_build_the_chosen_side(form, build, tmp_path):
     good, bad = spoken(("gpt", "Yes."), ("gpt", "Never."))
     asked = spoken(("human", "Wet?"), ("gpt", "No."), ("human", "Sure?"))
     rows = [{"conversations": asked, "chosen": good, "rejected": bad}]
-    refused = build(rows, forms=[form])
+    pairs = build(rows, forms=[form])
     remedy = "--prompt-field conversations --completion-field chosen"
-    assert refused.exit_code == 1
-    assert remedy in refused.output
-    assert build(rows, *remedy.split(), forms=[form]).exit_code == 0
+    assert pairs.exit_code == 0
+    assert remedy in " ".join(pairs.output.split())
+    assert len(texts_and_targets(tmp_path / "out")) == 2
+    assert build(rows, *remedy.split(), "--overwrite", forms=[form]).exit_code == 0
     assert texts_and_targets(tmp_path / "out") == [expected(RETRIED, ["Yes."])]
 
 

@@ -72,8 +72,8 @@ def test_a_key_that_only_has_a_flags_name_can_be_left_unread():
 
 
 def test_what_a_flag_cannot_do_is_said():
-    assert trained(retried(loss_scale=0.5)) == "bad$good$"
-    assert notes(retried(loss_scale=0.5)) == {"weight_not_applied": 1}
+    assert trained(retried(loss=0.5)) == "bad$good$"
+    assert notes(retried(loss=0.5)) == {"weight_not_applied": 1}
     row = retried() | {"loss_mask": [1, 0, 0, 1]}
     assert notes(row) == {"flag_trains_other_role": 1}
     assert notes(row, targets="all") == {}
@@ -273,19 +273,32 @@ def refusal_of(row, **options):
 
 
 @pytest.mark.parametrize("row", PREFERENCES)
-def test_preference_data_is_refused_with_a_remedy_that_works(row):
-    message = refusal_of(row)
-    assert "preference data" in message
-    words = shlex.split(message.partition("alone, give ")[2])
+def test_preference_data_gives_a_pair_and_the_flags_for_its_chosen_side(row):
+    texts = [
+        bytes(id_ for id_, is_target in zip(*side, strict=True) if is_target and id_ < 256)
+        for side in documents(encode([row], "bytes"))
+    ]
+    assert [text.strip() for text in texts] == [b"good", b"bad"]
+    words = shlex.split(described(row).partition("alone, give ")[2])
     remedy = {
         flag[2:].replace("-", "_"): name for flag, name in zip(words[::2], words[1::2], strict=True)
     }
     assert trained(row, **remedy) == "good$"
+    assert document(row, "bytes", **remedy)[0] == documents(encode([row], "bytes"))[0][0]
+
+
+def described(row):
+    return detect([row], SourceOptions(), spec_of("bytes")).description
+
+
+def test_a_chosen_reply_alone_is_refused():
+    assert "--completion-field chosen" in refusal_of({"prompt": "q", "chosen": "good"})
 
 
 def test_a_request_and_its_replies_may_be_json_text():
     row = {name: json.dumps(value) for name, value in PREFERENCES[-1].items()}
-    assert "--prompt-field input" in refusal_of(row)
+    assert "--prompt-field input" in described(row)
+    assert documents(encode([row], "bytes")) == documents(encode([PREFERENCES[-1]], "bytes"))
     named = {"prompt_field": "input", "completion_field": "preferred_output"}
     assert document(row, "bytes", **named) == document(PREFERENCES[-1], "bytes", **named)
 

@@ -1,0 +1,145 @@
+"""Weights, pairs, kept fields and `--targets each`, from files to the documents of packs."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import built
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from encoding_helpers import template, turns
+
+PAIRS = [
+    {
+        "prompt": f"Is {n} wet? ",
+        "chosen": "Yes.",
+        "rejected": "No.",
+        "ref_chosen_logps": -n - 0.5,
+        "ref_rejected_logps": -n - 0.25,
+        "chosen_q": [n, 1, 2, 3, 4.5],
+        "rejected_q": [-n, 1, 2, 3.5],
+        "reward": 1,
+    }
+    for n in range(30)
+]
+WRITERS = {
+    "jsonl": lambda rows, path: built.write_rows(path, rows),
+    "json": lambda rows, path: path.write_text(json.dumps(rows, indent=1)),
+    "parquet": lambda rows, path: pq.write_table(pa.Table.from_pylist(rows), path),
+    "csv": lambda rows, path: pd.DataFrame(rows).to_csv(path, index=False),
+}
+
+
+def saved(rows, folder, form):
+    if form == "python":
+        return rows
+    WRITERS[form](rows, folder / f"rows.{form}")
+    return folder / f"rows.{form}"
+
+
+def packs_of(dataset):
+    return [dataset[number].documents() for number in range(len(dataset))]
+
+
+def trained(document):
+    return bytes(id_ for id_ in document.input_ids[document.loss_mask].tolist() if id_ < 256)
+
+
+@pytest.mark.parametrize("form", [*WRITERS, "python"])
+def test_pairs_and_their_fields_reach_one_pack(form, tmp_path):
+    options = {"keep_fields": "ref_logps,q", "share_prefixes": form == "jsonl"}
+    dataset = built.build(saved(PAIRS, tmp_path, form), tmp_path / "out", **options)
+    rows = []
+    for documents in packs_of(dataset):
+        for group in {document.group for document in documents}:
+            sides = {trained(each): each for each in documents if each.group == group}
+            rows.append(int(sides[b"Yes."].origin["row"]))
+            for name, reply in (("chosen", b"Yes."), ("rejected", b"No.")):
+                row, side = PAIRS[rows[-1]], sides[reply]
+                assert side.input_ids.tolist() == built.ids_of(row["prompt"] + row[name])
+                assert side.fields["ref_logps"] == row[f"ref_{name}_logps"]
+                assert side.fields["q"][side.loss_mask].tolist() == row[f"{name}_q"]
+    assert sorted(rows) == list(range(len(PAIRS)))
+
+
+@pytest.mark.parametrize("form", ["parquet", "csv"])
+def test_a_table_keeps_a_field_beside_named_ones(form, tmp_path, cli):
+    named = {"prompt_field": "prompt", "completion_field": "chosen"}
+    source, out = saved(PAIRS, tmp_path, form), tmp_path / "out"
+    dataset = built.build(source, out, keep_fields="ref_chosen_logps", **named)
+    found = [each.fields["ref_chosen_logps"] for own in packs_of(dataset) for each in own]
+    assert sorted(found, reverse=True) == [row["ref_chosen_logps"] for row in PAIRS]
+    ignored = json.loads(cli("inspect", out, "--json").output)["ignored"]
+    messages = {field["name"]: field["message"] for field in ignored}
+    assert "ref_chosen_logps" not in messages and "--keep-fields" in messages["reward"]
+
+
+def weighted_chats(weights):
+    chats = [turns(f"q{n}", "a", "r", "b") for n in range(len(weights))]
+    for messages, weight in zip(chats, weights, strict=True):
+        messages[1]["weight"] = weight
+    return [{"messages": messages} for messages in chats]
+
+
+def test_weights_reach_the_packs_and_only_fractions_need_format_2(tmp_path):
+    dataset = built.build(weighted_chats([0, 1, 0.5]), tmp_path / "weights")
+    documents = sorted(packs_of(dataset)[0], key=lambda each: each.origin["row"])
+    weights = [each.weights[each.loss_mask].tolist() for each in documents]
+    assert weights == [[1, 1], [1, 1, 1, 1], [0.5, 0.5, 1, 1]]
+    built.build(weighted_chats([0.0, 1.0]), tmp_path / "floats")
+    built.build(weighted_chats([False, None]), tmp_path / "flags")
+    assert built.shard_bytes(tmp_path / "floats") == built.shard_bytes(tmp_path / "flags")
+    assert built.manifest(tmp_path / "floats")["format_version"] == 1
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """Weighted conversations under `--targets each`, and pairs with a kept field."""
+    (tmp_path / "qwen3.jinja").write_text(template("qwen3"))
+    built.write_rows(tmp_path / "chats.jsonl", weighted_chats([0.5, 1] * 8))
+    built.write_rows(tmp_path / "pairs.jsonl", PAIRS[:8])
+    sources = [
+        {"path": "chats.jsonl", "targets": "each", "chat_template": "qwen3.jinja"},
+        {"path": "pairs.jsonl", "keep_fields": "ref_logps"},
+    ]
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"sources": sources}))
+    return tmp_path / "recipe.yaml"
+
+
+KILLED_AT_ITS_SECOND_MARKER = """
+import os, signal, sys, built
+markers = []
+def hook(event, arguments):
+    if event == "os.rename" and "/tokenize/" in arguments[1] and arguments[1].endswith(".done"):
+        markers.append(arguments[1])
+        if len(markers) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(hook)
+built.build(sys.argv[1], sys.argv[2], pack_size=256)
+"""
+
+
+def test_a_killed_build_resumes_to_the_same_bytes(recipe, tmp_path):
+    whole = built.build(recipe, tmp_path / "whole", pack_size=256)
+    assert sum(map(len, packs_of(whole))) == 2 * 16 + 2 * 8
+    script = [sys.executable, "-c", KILLED_AT_ITS_SECOND_MARKER, recipe, tmp_path / "out"]
+    killed = subprocess.run(script, cwd=Path(built.__file__).parent, timeout=600)
+    assert killed.returncode == -signal.SIGKILL and any(tmp_path.glob("out/*/tokenize/*.done"))
+    built.build(recipe, tmp_path / "out", pack_size=256)
+    assert built.shard_bytes(tmp_path / "out") == built.shard_bytes(tmp_path / "whole")
+
+
+def test_ray_gives_the_local_bytes(recipe, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    built.build(recipe, tmp_path / "local", pack_size=256, validation=0.3)
+    flags = ["--tokenizer", "bytes", "--pack-size", 256, "--backend", "magi"]
+    flags += ["--validation", 0.3, "--workers", 1, "--executor", "ray", "--out", tmp_path / "ray"]
+    command = [sys.executable, "-m", "thdpack", "build", recipe, *flags]
+    subprocess.run(list(map(str, command)), check=True, timeout=600)
+    for split in ("", "validation"):
+        shards = built.shard_bytes(tmp_path / "ray" / split)
+        assert shards and shards == built.shard_bytes(tmp_path / "local" / split)
