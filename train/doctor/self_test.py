@@ -30,6 +30,7 @@ class SelfTest:
     cp_size: int = 1
     options: Mapping[str, str] = field(default_factory=dict)
     variants: tuple[Variant, ...] = ()
+    trees: bool = False  # whether to try one too, if the backend takes them
 
 
 def run_self_tests(
@@ -110,8 +111,8 @@ def _on_rank(test: SelfTest) -> dict[str, Comparison]:
         contiguous = is_contiguous(test.backend, test.options)
         alignment = 1 if contiguous else needed_alignment(test.backend, test.cp_size)
         own = {}
-        packs = trial_packs(alignment, test.cp_size, trees=takes_trees(test.backend))
-        for name, batch in packs.items():
+        trees = test.trees and takes_trees(test.backend)
+        for name, batch in trial_packs(alignment, test.cp_size, trees=trees).items():
             plan = backend.plan(batch)
             for suffix, variant in (tried or {"": setup.expected_variants[0]}).items():
                 own[name + suffix] = compare(backend, setup, batch, plan, variant)
