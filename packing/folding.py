@@ -25,13 +25,13 @@ def added_positions(lengths: NDArray[Any], shared: NDArray[Any]) -> NDArray[np.i
     return added
 
 
-def most_document_tokens(positions: Any, pack_size: int) -> Any:
-    """The most tokens that the documents of a tree with this many positions may have together.
+def most_document_tokens(pack_size: int) -> int:
+    """The most tokens that the documents of one pack may have together.
 
     A pack stores each document's mask whole, and the loader walks each one's path. This keeps that
     to about 8 million tokens a pack, or 16 times a pack that is longer than half a million.
     """
-    return positions * min(256, max(16, (1 << 23) // pack_size))
+    return pack_size * min(256, max(16, (1 << 23) // pack_size))
 
 
 def fold(

@@ -1,12 +1,19 @@
 """The summary that `thdpack build` prints when it ends."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import printable
 from thdpack.packing.format.manifest import total_ledger
 from thdpack.pipelines.driver.commit import REJECTS
 from thdpack.pipelines.remark_text import brief_note, field_list, ignored_of, notes_of
+from thdpack.pipelines.reports.phrases import (
+    DROP_REASONS,
+    describe_extras,
+    describe_sharing,
+    sharing_hint,
+)
 from thdpack.pipelines.wording import gap_to_bound, percent, plural, skipped_list
 
 
@@ -32,16 +39,25 @@ def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
         f"{percent(totals.tail_padding, positions)} in tails; "
         f"{gap_to_bound(totals.packs, planning.lower_bound, planning.partitions)}"
     )
+    if totals.shared:
+        yield f"  Trees      {describe_sharing(totals.real, totals.shared)}"
+    elif manifest.settings.get("share_prefixes"):
+        yield "  Trees      none: no documents in a pack begin alike"
+    if extras := describe_extras(asdict(manifest.extras)):
+        yield f"  Extras     {extras}"
     counts = {"read": ledger.read, "kept": ledger.kept, "split": ledger.split}
     counts |= {"truncated": ledger.truncated, "repeats": ledger.repeated}
     yield "  Documents  " + ", ".join(f"{n.documents:,} {what}" for what, n in counts.items() if n)
     for reason, count in ledger.dropped.items():
         what = "Held out  " if reason == "held_out" else "Dropped   "
-        why = f"in {dataset.location / 'validation'}" if reason == "held_out" else f"({reason})"
+        why = f"({reason}: {DROP_REASONS[reason]})" if reason in DROP_REASONS else f"({reason})"
+        why = f"in {dataset.location / 'validation'}" if reason == "held_out" else why
         size = f"{plural(count.documents, 'document')}, {plural(count.tokens, 'token')}"
         yield f"  {what} {size} {why}"
     for note in notes_of(manifest.sources):
         yield f"  {'Warning' if note.warning else 'Note':<10} {brief_note(note.name, note.count)}"
+    if hint := sharing_hint(manifest.description.shareable):
+        yield f"  Hint       {hint}"
     if ignored := ignored_of(manifest.sources):
         yield f"  Ignored    {field_list(ignored)}"
     if skipped := manifest.description.skipped:

@@ -1,13 +1,18 @@
 """A packed document as text: a caption that says where it came from, and its ids decoded."""
 
+import functools
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.format.manifest import Manifest
-from thdpack.packing.pack import Pack, row_and_document
+from thdpack.packing.pack import Document, row_and_document
 from thdpack.pipelines.wording import plural, row_name
 
 Decode = Callable[[list[int]], str]
@@ -17,28 +22,40 @@ _PARTIAL_CHARACTER = "\ufffd"
 
 
 class Captions:
-    """Writes one line about a document: its position, its size, and the file and row it is from."""
+    """Writes one line about a document: its place and size, its file and row, and its extras.
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._sources = manifest.sources
+    `lines` has the line of some rows, by a file's name and the row's number in it from 0.
+    """
+
+    def __init__(
+        self, manifest: Manifest, lines: Mapping[tuple[str, int], int] | None = None
+    ) -> None:
+        self._sources, self._lines = manifest.sources, lines or {}
         # A source may have 100,000 files and a page thousands of captions.
         self._first_rows = [
             [0, *accumulate(file.rows for file in source.files)] for source in manifest.sources
         ]
 
-    def of(self, pack: Pack, document: int) -> str:
-        origin, start = pack.origins[document], int(pack.cu_seqlens_padded[document])
-        length = int(pack.cu_seqlens[document + 1] - pack.cu_seqlens[document])
-        targets = int(pack.loss_mask[start : start + length].sum())
+    def of(self, number: int, document: Document) -> str:
+        origin = document.origin
         row, within_row = row_and_document(int(origin["row"]))
-        name, row = self._locate(int(origin["source"]), row)
-        more = "".join(f", {key} {origin[key]}" for key in ("piece", "copy") if origin[key])
-        return (
-            f"Document {document} at {start:,}: {plural(length, 'token')}, "
-            f"{plural(targets, 'target')}; {name}, {row_name(row, within_row)}{more}"
-        )
+        name, row = self.locate(int(origin["source"]), row)
+        where = row_name(row, within_row if document.group is None else 0)
+        if line := self._lines.get((name, row)):
+            where = where.replace(f"row {row + 1}", f"line {line}")
+        where += "".join(f", {key} {origin[key]}" for key in ("piece", "copy") if origin[key])
+        parts = [
+            f"Document {number} at {int(document.positions[0]):,}: "
+            f"{plural(len(document.input_ids), 'token')}, "
+            f"{plural(int(document.loss_mask.sum()), 'target')}",
+            f"{name}, {where}",
+        ]
+        if document.group is not None:
+            parts.append(f"group {document.group}, member {within_row}")
+        parts += (_kept_field(*field, document.loss_mask) for field in document.fields.items())
+        return "; ".join(parts)
 
-    def _locate(self, number: int, row: int) -> tuple[str, int]:
+    def locate(self, number: int, row: int) -> tuple[str, int]:
         """From a row of a source to the name of its file and its row in that file."""
         source, first_rows = self._sources[number], self._first_rows[number]
         file = bisect_right(first_rows, row) - 1
@@ -47,6 +64,7 @@ class Captions:
         return source.files[file].name, row - first_rows[file]
 
 
+@functools.lru_cache(4)  # a step has many packs
 def decoder_for(dataset: Dataset) -> Decode | None:
     """A function from ids to text, by the dataset's stored tokenizer; None if there is none."""
     record = dataset.manifest.tokenizer
@@ -86,6 +104,15 @@ def decode_span(decode: Decode, document: list[int], start: int, stop: int) -> s
         text = text.rstrip(_PARTIAL_CHARACTER)
     shared = next((i for i, (a, b) in enumerate(zip(before, text, strict=False)) if a != b), None)
     return text[len(before) if shared is None else shared :]
+
+
+def _kept_field(name: str, value: Any, loss_mask: NDArray[np.bool_]) -> str:
+    """A document field's value, or the range of a token field's over the targets."""
+    values = np.atleast_1d(value[loss_mask] if np.ndim(value) else value)
+    if not len(values := values[~np.isnan(values)]):
+        return f"no {name}"
+    low, high = values.min(), values.max()
+    return f"{name} {low:g}" + (f" to {high:g}" if high > low else "")
 
 
 def _decode_bytes(ids: list[int], eos_id: int | None) -> str:

@@ -7,7 +7,7 @@ from thdpack.packing.format.ledger import Count
 from thdpack.packing.format.totals import Totals
 from thdpack.packing.layout import CONTIGUOUS_FLAG
 from thdpack.pipelines.driver.compare_layouts import ContiguousCost, LayoutCost
-from thdpack.pipelines.reports.advice import sharing_hint
+from thdpack.pipelines.reports.phrases import sharing_hint
 from thdpack.pipelines.wording import percent, plural
 
 _HELD_OUT = ("", "held out")
@@ -45,7 +45,7 @@ _SHARING_HEADINGS = (
 
 def cost_json(cost: LayoutCost) -> dict[str, Any]:
     layout, totals, ledger = cost.layout, cost.totals, cost.ledger
-    kinds = ("real", "targets", "alignment_padding", "tail_padding", "shared")
+    kinds = ("real", "targets", "alignment_padding", "tail_padding")
     return {
         "backend": layout.backend,
         "cp_size": layout.cp_size,
@@ -54,6 +54,7 @@ def cost_json(cost: LayoutCost) -> dict[str, Any]:
         "packs": totals.packs,
         "documents": totals.documents,
         "tokens": {kind: getattr(totals, kind) for kind in kinds},
+        "shared_tokens": totals.shared,
         "lower_bound": cost.lower_bound,
         "documents_split": ledger.split.documents,
         "documents_truncated": ledger.truncated.documents,

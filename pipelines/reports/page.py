@@ -9,12 +9,13 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from numpy.typing import NDArray
 
 from thdpack.packing.balance import pack_cost
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import printable
 from thdpack.packing.format.manifest import Manifest
-from thdpack.packing.pack import Pack
+from thdpack.packing.pack import Document, Pack
 from thdpack.pipelines import wording
 from thdpack.pipelines.reports import tables
 from thdpack.pipelines.reports.document_text import Captions
@@ -25,6 +26,7 @@ _COST_BINS = 40
 _MAPPED_PACKS = 24
 _MAP_COLUMNS = 1024
 _MOST_OUTLINES = 256  # in one pack; more would be narrower than their own borders
+_COLOURS = 8  # for sources; with more sources, the smallest share the last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class _Span:
     left: float
     width: float
     label: str
+    is_branch: bool = False  # of a tree, after its first document
 
 
 def render_page(dataset: Dataset, summary: Summary) -> str:
@@ -49,13 +52,17 @@ def render_page(dataset: Dataset, summary: Summary) -> str:
     )
     template = files("thdpack.pipelines.reports").joinpath("page.html.jinja").read_text("utf-8")
     sources, other_sources = tables.listed_sources(summary)
+    uses, colours = tables.position_uses(summary), _source_colours(summary)
     return environment.from_string(template).render(
         name=dataset.location.absolute().name,
         summary=summary,
         positions=summary["packs"] * summary["pack_size"],
         overview=tables.overview(summary),
-        uses=list(zip(_USES, tables.position_uses(summary), strict=True)),
-        lengths=tables.length_ranges(summary),
+        uses=list(zip(_USES[: len(uses) - 2] + _USES[2:], uses, strict=True)),
+        lengths=tables.length_table(summary),
+        length_shares=tables.length_shares(summary),
+        colours=colours,
+        legend=_legend(summary, colours),
         costs=_cost_histogram(dataset),
         mixture=tables.mixture_table(sources),
         sources=sources,
@@ -64,7 +71,7 @@ def render_page(dataset: Dataset, summary: Summary) -> str:
         ledger=tables.ledger_table(summary["ledger"]),
         remarks=tables.remark_lines(summary),
         ignored=tables.ignored_table(summary),
-        maps=_maps(dataset),
+        maps=_maps(dataset, colours),
     )
 
 
@@ -82,43 +89,80 @@ def _cost_histogram(dataset: Dataset) -> dict[str, Any]:
     return {"bins": bins, "ticks": ticks, "packs": len(costs), "most": max(1, int(counts.max()))}
 
 
-def _maps(dataset: Dataset) -> list[dict[str, Any]]:
+def _source_colours(summary: Summary) -> list[int]:
+    """The number of each source's colour, from the source with the most tokens."""
+    order = np.argsort([-source["tokens"] for source in summary["sources"]], kind="stable")
+    colours: list[int] = np.minimum(np.argsort(order), _COLOURS - 1).tolist()
+    return colours
+
+
+def _legend(summary: Summary, colours: list[int]) -> list[str]:
+    """What each colour stands for."""
+    names = [
+        summary["sources"][colours.index(colour)]["name"] for colour in range(max(colours) + 1)
+    ]
+    if len(colours) > _COLOURS:
+        names[-1] = f"{len(colours) - _COLOURS + 1:,} other sources"
+    return names
+
+
+def _maps(dataset: Dataset, colours: list[int]) -> list[dict[str, Any]]:
     """Pictures of the first packs. Packs are stored in random order, so they are a fair sample."""
     count = min(_MAPPED_PACKS, dataset.manifest.shards[0].packs) if len(dataset) else 0
-    packs = [dataset[number] for number in range(count)]
-    captions = Captions(dataset.manifest)
-    return [
-        {
-            "fills": _fills(pack, dataset.manifest),
-            "outlines": _outlines(pack, captions),
-            "documents": len(pack.origins),
-        }
-        for pack in packs
-    ]
+    captions, maps = Captions(dataset.manifest), []
+    for pack in map(dataset.__getitem__, range(count)):
+        documents = pack.documents()
+        starts = _own_starts(documents)
+        maps.append(
+            {
+                "fills": _fills(pack, starts, dataset.manifest, colours),
+                "outlines": _outlines(documents, starts, len(pack.input_ids), captions),
+                "documents": len(documents),
+            }
+        )
+    return maps
 
 
-def _fills(pack: Pack, manifest: Manifest) -> list[_Span]:
-    """The coloured runs of a pack (targets, context, padding), at the resolution of a screen."""
+def _own_starts(documents: list[Document]) -> NDArray[np.int64]:
+    """Where the positions start that each document is the first to hold."""
+    firsts, lasts = np.array([document.positions[[0, -1]] for document in documents]).T
+    starts: NDArray[np.int64] = np.maximum(firsts, np.append(0, lasts[:-1] + 1))
+    return starts
+
+
+def _fills(
+    pack: Pack, starts: NDArray[np.int64], manifest: Manifest, colours: list[int]
+) -> list[_Span]:
+    """The runs of a pack that have one use and one source, at the resolution of a screen."""
     uses = np.where(pack.real_mask(), np.where(pack.loss_mask, 0, 1), 2)
     uses[int(manifest.layout.slots(np.diff(pack.cu_seqlens)).sum()) :] = 3
     columns = min(len(uses), _MAP_COLUMNS)
-    uses = uses[(2 * np.arange(columns) + 1) * len(uses) // (2 * columns)]
-    starts = np.flatnonzero(np.diff(uses, prepend=-1))
+    positions = (2 * np.arange(columns) + 1) * len(uses) // (2 * columns)
+    sources = pack.origins["source"][starts.searchsorted(positions, side="right") - 1]
+    uses, colour = uses[positions], np.take(colours, sources)
+    firsts = np.flatnonzero(np.diff(uses * _COLOURS + colour, prepend=-1))
     return [
-        _Span(left=100 * start / columns, width=100 * width / columns, label=_USES[uses[start]])
-        for start, width in zip(starts, np.diff(starts, append=columns), strict=True)
+        _Span(
+            left=100 * first / columns,
+            width=100 * width / columns,
+            label=f"{_USES[uses[first]]} source-{colour[first]}",
+        )
+        for first, width in zip(firsts, np.diff(firsts, append=columns), strict=True)
     ]
 
 
-def _outlines(pack: Pack, captions: Captions) -> list[_Span]:
-    """The outline and caption of each of a pack's widest slots."""
-    edges = 100 * pack.cu_seqlens_padded.astype(np.float64) / len(pack.input_ids)
+def _outlines(
+    documents: list[Document], starts: NDArray[np.int64], pack_size: int, captions: Captions
+) -> list[_Span]:
+    """The outline and caption of each of a pack's widest documents, with the padding after it."""
+    edges = 100 * np.append(starts, pack_size) / pack_size
     widest = np.argsort(-np.diff(edges), kind="stable")[:_MOST_OUTLINES]
     return [
         _Span(
-            left=edges[document],
-            width=edges[document + 1] - edges[document],
-            label=captions.of(pack, document),
+            left=edges[number],
+            width=edges[number + 1] - edges[number],
+            label=captions.of(number, documents[number]),
+            is_branch=starts[number] > documents[number].positions[0],
         )
-        for document in sorted(widest.tolist())
+        for number in sorted(widest.tolist())
     ]

@@ -40,19 +40,23 @@ def summarize(dataset: Dataset) -> Summary:
             name: getattr(totals, name)
             for name in ("real", "targets", "alignment_padding", "tail_padding")
         },
+        "shared_tokens": totals.shared,
+        "shareable": manifest.description.shareable,
+        "extras": asdict(manifest.extras),
         "token_type": manifest.token_type,
         "vocab_size": manifest.vocab_size,
         "pad_id": manifest.pad_id,
         "tokenizer": tokenizer and {k: v for k, v in asdict(tokenizer).items() if k != "stored"},
         "planning": asdict(planning) | {"gap": totals.packs - planning.lower_bound},
         "lengths": _lengths(manifest),
+        "lengths_are_exact": bool(manifest.description.token_histogram),
         "documents_per_pack": _documents_per_pack(dataset.index["documents"]),
         "balance": _balance(sample_costs(dataset)),
         "readers": _readers(dataset),
         "ledger": _ledger(manifest.sources),
         **_remarks(manifest.sources),
         "skipped": manifest.description.skipped,
-        "sources": [_source(source, totals.real) for source in manifest.sources],
+        "sources": [_source(source, totals.real + totals.shared) for source in manifest.sources],
         "settings": manifest.settings,
         "validation": manifest.validation,
     }
@@ -65,12 +69,28 @@ def sample_costs(dataset: Dataset) -> Costs:
 
 
 def _lengths(manifest: Manifest) -> list[dict[str, int]]:
-    counts = manifest.totals.length_histogram
+    totals, counts = manifest.totals, manifest.totals.length_histogram
+    ranges = [(2**k // 2 + 1, min(2**k, manifest.layout.pack_size)) for k in range(len(counts))]
+    tokens = manifest.description.token_histogram
+    if len(tokens) != len(counts):
+        tokens = _estimate_tokens(ranges, counts, totals.real + totals.shared)
     first = next((k for k, count in enumerate(counts) if count), 0)
     return [
-        {"min": 2**k // 2 + 1, "max": min(2**k, manifest.layout.pack_size), "documents": counts[k]}
-        for k in range(first, len(counts))
+        {"min": low, "max": high, "documents": counts[k], "tokens": tokens[k]}
+        for k, (low, high) in enumerate(ranges)
+        if k >= first
     ]
+
+
+def _estimate_tokens(ranges: list[tuple[int, int]], counts: list[int], total: int) -> list[int]:
+    """The tokens in each range of lengths, for a manifest that does not have them.
+
+    Each range's mean is taken to lie equally far into it, so far that they add up to the total.
+    """
+    least, most = (np.array(ranges, dtype=np.int64).reshape(-1, 2) * np.c_[counts]).T
+    beyond = np.cumsum(most - least) / max(1, (most - least).sum()) * (total - least.sum())
+    tokens: list[int] = (least + np.diff(beyond.round().astype(np.int64), prepend=0)).tolist()
+    return tokens
 
 
 def _documents_per_pack(documents: NDArray[Any]) -> dict[str, float]:
@@ -104,10 +124,10 @@ def _readers(dataset: Dataset) -> dict[str, list[int] | str]:
     }
 
 
-def _source(source: Source, real: int) -> dict[str, Any]:
+def _source(source: Source, all_tokens: int) -> dict[str, Any]:
     content = asdict(replace(source, files=[]))
     content["share_asked"] = content.pop("share")
-    content["share_reached"] = source.ledger.stored_tokens / max(1, real)
+    content["share_reached"] = source.ledger.stored_tokens / max(1, all_tokens)
     content["tokens"] = source.ledger.stored_tokens
     content["ledger"] = _ledger([source])
     content["files"] = len(source.files)

@@ -4,6 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from thdpack.packing.planner.search import Method
+from thdpack.pipelines.config.band import LengthBand
+from thdpack.pipelines.reports.phrases import (
+    DROP_REASONS,
+    describe_extras,
+    describe_sharing,
+    sharing_hint,
+)
 from thdpack.pipelines.reports.summary import Summary
 from thdpack.pipelines.wording import byte_size, gap_to_bound, percent, plural, skipped_list
 
@@ -21,14 +28,15 @@ class TextTable:
 def overview(summary: Summary) -> list[tuple[str, str]]:
     """The name and value of each line at the top of the report."""
     s, each = summary, summary["documents_per_pack"]
-    limit = f" (limit {s['document_limit']:,})" if s["document_limit"] else ""
+    trees, most = s["extras"]["trees"], s["document_limit"]
+    limit = f" (limit {plural(most, 'slot') if trees else f'{most:,}'})" if most else ""
     rows = [
         (
             "Layout",
             f"{s['backend']}, CP size {s['cp_size']}, pack size {s['pack_size']:,}, "
             f"alignment {s['alignment']}",
         ),
-        ("Readable by", _readers(s["readers"])),
+        ("Readable by", _readers(s["readers"], trees)),
         ("Tokenizer", _tokenizer(s)),
         ("Packs", f"{s['packs']:,} in {plural(s['shards'], 'shard')}, {byte_size(s['bytes'])}"),
         ("Planning", _planning(s["packs"], s["planning"])),
@@ -38,6 +46,12 @@ def overview(summary: Summary) -> list[tuple[str, str]]:
             f"{each['mean']:,.1f} on average{limit}",
         ),
     ]
+    if trees:
+        sharing = describe_sharing(s["tokens"]["real"], s["shared_tokens"])
+        targets = plural(s["tokens"]["targets"], "target")
+        rows.append(("Trees", f"{sharing}; {targets}, counted for each document"))
+    if extras := describe_extras(s["extras"]):
+        rows.append(("Extras", extras))
     if s["balance"]:
         rows.append(("Slowest rank", _balance(s["balance"])))
     if s["validation"]:
@@ -46,21 +60,44 @@ def overview(summary: Summary) -> list[tuple[str, str]]:
 
 
 def position_uses(summary: Summary) -> list[tuple[str, int]]:
-    """How many positions are targets, other tokens and padding. They add up to all positions."""
+    """How many positions are targets, other tokens and padding. They add up to all positions.
+
+    In a tree one position may be the target of many documents, so its tokens are not divided.
+    """
     tokens = summary["tokens"]
-    return [
+    real = [
         ("Targets", tokens["targets"]),
         ("Other real tokens", tokens["real"] - tokens["targets"]),
+    ]
+    return [
+        *([("Real tokens", tokens["real"])] if summary["extras"]["trees"] else real),
         ("Alignment padding", tokens["alignment_padding"]),
         ("Tail padding", tokens["tail_padding"]),
     ]
 
 
-def length_ranges(summary: Summary) -> list[tuple[str, int]]:
-    return [
-        (f"{r['min']:,}" + (f" to {r['max']:,}" if r["max"] > r["min"] else ""), r["documents"])
-        for r in summary["lengths"]
+def length_shares(summary: Summary) -> list[tuple[float, float]]:
+    """For each range of lengths, its share of the documents and of their tokens."""
+    documents, tokens = summary["documents"], summary["tokens"]["real"] + summary["shared_tokens"]
+    return [(r["documents"] / documents, r["tokens"] / tokens) for r in summary["lengths"]]
+
+
+def length_table(summary: Summary) -> TextTable:
+    """The documents and tokens in each range of lengths. A tilde marks an estimate."""
+    about = "" if summary["lengths_are_exact"] else "~"
+    rows: list[tuple[str, ...]] = [
+        (
+            f"{r['min']:,}" + (f" to {r['max']:,}" if r["max"] > r["min"] else ""),
+            f"{r['documents']:,}",
+            percent(of_documents),
+            f"{about}{r['tokens']:,}",
+            about + percent(of_tokens),
+        )
+        for r, (of_documents, of_tokens) in zip(
+            summary["lengths"], length_shares(summary), strict=True
+        )
     ]
+    return TextTable(header=("Length", "Documents", "Share", "Tokens", "Share"), rows=rows)
 
 
 def ledger_table(ledger: dict[str, Any]) -> TextTable:
@@ -83,6 +120,8 @@ def remark_lines(summary: Summary) -> list[tuple[str, str]]:
     shown = summary["notes"] + [field for field in summary["ignored"] if field["warning"]]
     shown.sort(key=lambda finding: not finding["warning"])
     lines = [("Warning" if each["warning"] else "Note", each["message"]) for each in shown]
+    if hint := sharing_hint(summary["shareable"]):
+        lines.append(("Hint", hint))
     if summary["skipped"]:
         lines.append(("Skipped", skipped_list(summary["skipped"], most=20)))
     return lines
@@ -120,6 +159,8 @@ def describe_source(source: dict[str, Any]) -> str:
     parts = [source["description"] or source["kind"]]
     if source["files"]:
         parts.append(plural(source["files"], "file"))
+    if band := LengthBand(*map(source["settings"].get, ("min_length", "max_length"))):
+        parts.append(f"documents of {band}")
     parts.append(f"overlong documents: {source['overlong']}")
     if source["repacked_from"]:
         parts.append(f"repacked from {source['repacked_from'][:12]}")
@@ -129,15 +170,15 @@ def describe_source(source: dict[str, Any]) -> str:
 def _dropped(reason: str) -> str:
     if reason == "held_out":
         return "Held out for validation"
-    return f"Dropped: {reason.replace('_', ' ')}"
+    why = f" ({DROP_REASONS[reason]})" if reason in DROP_REASONS else ""
+    return f"Dropped: {reason.replace('_', ' ')}{why}"
 
 
-def _readers(readers: dict[str, list[int] | str]) -> str:
+def _readers(readers: dict[str, list[int] | str], trees: bool) -> str:
+    obstacle = "trees must be flattened" if trees else "too many documents"
     anywhere = " and ".join(name for name, sizes in readers.items() if sizes == "any")
     others = (
-        f"{name} at CP size {', '.join(map(str, sizes))}"
-        if sizes
-        else f"too many documents for {name}"
+        f"{name} at CP size {', '.join(map(str, sizes))}" if sizes else f"{obstacle} for {name}"
         for name, sizes in readers.items()
         if sizes != "any"
     )

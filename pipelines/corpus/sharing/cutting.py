@@ -57,7 +57,7 @@ class _Cutter:
         self, positions: Ints, tokens: Ints, common: Ints, pack_size: int, seed: int
     ) -> None:
         self._common, self._pack_size = common, pack_size
-        self._most_tokens: int = most_document_tokens(pack_size, pack_size)
+        self._most_tokens = most_document_tokens(pack_size)
         self._saved = np.maximum(common - 1, 0)
         self._running_positions = running_sum(positions - self._saved)
         self._running_tokens = running_sum(tokens)

@@ -131,7 +131,7 @@ class Emptier:
         fits = (
             positions <= layout.pack_size
             and slots <= (layout.document_limit or slots)
-            and tokens <= most_document_tokens(layout.pack_size, layout.pack_size)
+            and tokens <= most_document_tokens(layout.pack_size)
         )
         return replace(pack, positions=positions, slots=slots, tokens=tokens) if fits else None
 

@@ -64,9 +64,9 @@ def plan_shared(
     reader: TokenReader, table: DocumentTable, layout: Layout, seed: int
 ) -> tuple[Plan, Ints]:
     """The plan, and in its order what each document shares with the one before."""
-    families = find_families(reader, table)
-    if not families.common.any():
-        return plan_whole(table, layout, seed), families.common
+    families = _find_families(reader, table)
+    if families is None or not families.common.any():
+        return plan_whole(table, layout, seed), np.zeros(len(table), dtype=np.int64)
     bound = _lower_bound(families, layout)
     pack, method = _plan_trees(families, layout, seed)
     pack = _empty_packs(families, pack, layout, bound)
@@ -88,8 +88,10 @@ def plan_shared(
     return plan, shared[shuffled]
 
 
-def find_families(reader: TokenReader, table: DocumentTable) -> Families:
+def _find_families(reader: TokenReader, table: DocumentTable) -> Families | None:
     related = with_common_head(reader, table) | (table["group_size"] > 0)
+    if not related.any():
+        return None
     order, common = sort_by_ids(reader, table, np.flatnonzero(related))
     order = np.concatenate([order, np.flatnonzero(~related)])
     common = np.pad(common, (0, len(table) - len(common)))

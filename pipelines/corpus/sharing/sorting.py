@@ -1,7 +1,7 @@
 """Sorting documents by their ids, which puts those with a common prefix side by side.
 
 A partition's tokens do not fit in memory. First only each document's head is read, and a document
-whose head no other has is left out, so data with nothing in common costs one short read each. The
+whose head no other has is left out, so data with nothing in common costs little. The
 rest are sorted in memory, if need be after a sample of them has cut them into ranges that fit.
 
 A mixture's copies are kept apart: a document has something in common only with those of the same
@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from thdpack.packing.planner.histogram import Ints
@@ -27,6 +28,7 @@ TOKENS_IN_MEMORY = 1 << 22
 _Key = tuple[int, bytes, int]  # a document's copy, its ids as big-endian bytes, and its number
 _ID = np.dtype(">u4")
 _SPLITTERS_A_RANGE = 4
+_LONGEST_GAP = 1024  # tokens between heads that take less time to read than to skip
 
 
 def with_common_head(reader: TokenReader, table: DocumentTable) -> NDArray[np.bool_]:
@@ -35,18 +37,13 @@ def with_common_head(reader: TokenReader, table: DocumentTable) -> NDArray[np.bo
     Heads are compared by a hash. A collision only has two documents sorted for nothing.
     """
     long_enough = np.flatnonzero(table["length"] >= SHORTEST_PREFIX)
-    hashes = np.empty(len(long_enough), dtype=np.uint64)
+    hashes = table["copy"].astype(np.uint64)
     factors = np.random.PCG64(0).random_raw(SHORTEST_PREFIX) | np.uint64(1)
-    step = max(1, TOKENS_IN_MEMORY // SHORTEST_PREFIX)
-    for at in range(0, len(hashes), step):
-        heads = table[long_enough[at : at + step]]
-        heads["length"] = SHORTEST_PREFIX
-        hashes[at : at + step] = _ids(reader, heads).reshape(len(heads), -1) @ factors
-    hashes += table["copy"][long_enough].astype(np.uint64)
-    _, head, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    found = np.zeros(len(table), dtype=np.bool_)
-    found[long_enough] = counts[head] > 1
-    return found
+    for documents, heads in _heads(reader, table, long_enough):
+        hashes[documents] += heads @ factors
+    ordered = np.sort(hashes[long_enough])
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    return np.isin(hashes, repeated) & (table["length"] >= SHORTEST_PREFIX)
 
 
 def sort_by_ids(reader: TokenReader, table: DocumentTable, documents: Ints) -> tuple[Ints, Ints]:
@@ -74,6 +71,28 @@ def common_among(common: Ints, ranks: Ints, is_first: NDArray[np.bool_] | None =
         found[near] = np.minimum(common[first[near] + 1], common[last[near] + 1 - width])
         common, width = np.minimum(common[:-width], common[width:]), 2 * width
     return found
+
+
+def _heads(
+    reader: TokenReader, table: DocumentTable, documents: Ints
+) -> Iterator[tuple[Ints, NDArray[Any]]]:
+    """Batches of these documents, each with a matrix of their first ids.
+
+    Heads that lie close together are read in one span, which is faster than a read for each.
+    """
+    places = (table["spill"].astype(np.int64) << 40 | table["offset"])[documents]
+    order = np.argsort(places, kind="stable")
+    documents, gaps = documents[order], np.diff(places[order], prepend=-1 - _LONGEST_GAP)
+    batches = (
+        np.cumsum(np.where(gaps > _LONGEST_GAP, 0, gaps) + SHORTEST_PREFIX) // TOKENS_IN_MEMORY
+    )
+    for first, stop in pairwise([*np.flatnonzero(np.diff(batches, prepend=-1)), len(documents)]):
+        own, is_first = documents[first:stop], gaps[first:stop] > _LONGEST_GAP
+        is_first[0] = True
+        spans, offsets = table[own[is_first]], table["offset"][own]
+        spans["length"] = offsets[np.roll(is_first, -1)] + SHORTEST_PREFIX - spans["offset"]
+        starts = offsets + (starts_of(spans["length"]) - spans["offset"])[np.cumsum(is_first) - 1]
+        yield own, _ids(sliding_window_view(reader.end_to_end(spans), SHORTEST_PREFIX)[starts])
 
 
 def _sorted_keys(reader: TokenReader, table: DocumentTable, documents: Ints) -> Iterator[_Key]:
@@ -105,15 +124,14 @@ def _keys(reader: TokenReader, table: DocumentTable, documents: Ints) -> Iterato
     batches = starts_of(table["length"][documents]) // TOKENS_IN_MEMORY
     for batch in np.split(documents, np.flatnonzero(np.diff(batches)) + 1):
         part = table[batch]
-        data = _ids(reader, part).astype(_ID).tobytes()
+        data = _ids(reader.end_to_end(part)).astype(_ID).tobytes()
         edges = [*(starts_of(part["length"]) * _ID.itemsize).tolist(), len(data)]
         ids = (data[start:stop] for start, stop in pairwise(edges))
         yield from zip(part["copy"].tolist(), ids, batch.tolist(), strict=True)
 
 
-def _ids(reader: TokenReader, table: DocumentTable) -> NDArray[Any]:
-    """The documents' ids end to end, without their loss mask."""
-    tokens = reader.end_to_end(table)
+def _ids(tokens: NDArray[Any]) -> NDArray[Any]:
+    """A spill's tokens without their loss mask, which is cleared in place."""
     if tokens.itemsize == 4:
         tokens &= ~NOT_TARGET
     return tokens

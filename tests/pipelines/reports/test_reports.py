@@ -61,7 +61,8 @@ def test_json_agrees_with_the_shards(mixture, cli):
         "tail_padding": 256 * len(packs) - (lengths + -lengths % 8).sum(),
     }
     for entry in summary["lengths"]:
-        assert entry["documents"] == ((entry["min"] <= lengths) & (lengths <= entry["max"])).sum()
+        own = lengths[(entry["min"] <= lengths) & (lengths <= entry["max"])]
+        assert (entry["documents"], entry["tokens"]) == (len(own), own.sum())
     assert sum(entry["documents"] for entry in summary["lengths"]) == len(lengths)
     assert summary["documents_per_pack"]["max"] == max(len(pack["row"]) for pack in packs)
     assert summary["readers"] == {"te": [1, 2, 4], "magi": "any", "torch": "any"}
@@ -79,11 +80,72 @@ def test_the_table_says_where_the_positions_went(make_dataset, cli):
         r"Other real tokens +2 +10.00%",
         r"Alignment padding +4 +20.00%",
         r"Tail padding +8 +40.00%",
-        r"3 to 4 +1 +50.00%",
+        r"3 to 4 +1 +50.00%\D+[34] +~?[\d.]+%",
         r"Kept +2 +8",
         r"te at CP size 1, 2\n",
     ):
         assert re.search(line, text), line
+
+
+def test_tokens_by_length_are_estimated_for_an_older_manifest(mixture, tmp_path, cli):
+    folder = shutil.copytree(mixture, tmp_path / "old", ignore=shutil.ignore_patterns("shards"))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["description"]["token_histogram"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    old, new = (json.loads(cli("inspect", each, "--json").stdout) for each in (folder, mixture))
+    assert (old["lengths_are_exact"], new["lengths_are_exact"]) == (False, True)
+    guessed, exact = ([entry["tokens"] for entry in each["lengths"]] for each in (old, new))
+    assert sum(guessed) == sum(exact) and guessed == pytest.approx(exact, abs=0.05 * sum(exact))
+    assert re.search(r"~[\d,]+ +~\d", cli("inspect", folder).stdout)
+
+
+def test_inspect_and_show_on_trees_with_weights_and_kept_fields(tmp_path, cli):
+    prefix, zeros = list(range(100, 120)), [0] * 19
+    rows = [
+        {"input_ids": [*prefix, 1, 2], "loss_weights": [*zeros, 0, 1, 0.5], "reward": 2.5},
+        {"input_ids": [*prefix, 3], "loss_weights": [*zeros, 2, 2], "reward": -1},
+    ]
+    for row in rows:
+        row["logps"] = [-token / 4 for token in row["input_ids"]]
+    options = dict(pack_size=32, backend="magi", share_prefixes=True, keep_fields="reward,logps")
+    source, out = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out"
+    thdpack.build(source, out=out, workers=1, **options)
+    assert cli("show", out, 0).stdout.splitlines() == [
+        "Pack 0: 2 documents of 43 tokens in 1 tree, 24 real tokens (4 targets), "
+        "8 positions of padding",
+        "",
+        f"Document 0 at 0: 22 tokens, 2 targets; {source}, row 1; reward 2.5; logps -0.5 to -0.25",
+        "  context    │ " + " ".join(map(str, prefix)),
+        "  target 1   │ 1",
+        "  target 0.5 │ 2",
+        "",
+        f"Document 1 at 0: 21 tokens, 2 targets; {source}, row 2; reward -1; logps -29.75 to -0.75",
+        "  shared   │ 19 tokens, as in document 0",
+        "  target 2 │ 119 3",
+        "  padding  │ 8 positions",
+    ]
+    text = cli("inspect", out, "--html", tmp_path / "page.html").stdout
+    for line in (
+        r"trees must be flattened for te",
+        r"19 of the documents' 43 tokens \(44.19%\) are shared",
+        r"weights on the targets; kept for each document: reward; kept for each token: logps",
+        r"Real tokens +24 +75.00%",
+        r"a.jsonl +43 +- +100.00%",
+    ):
+        assert re.search(line, text), line
+    outlines = re.findall(
+        r"<b( class=\"branch\")? style=\"left:([\d.]+)%;", (tmp_path / "page.html").read_text()
+    )
+    assert [(bool(branch), float(left)) for branch, left in outlines] == [(False, 0), (True, 68.75)]
+
+
+def test_show_names_a_pairs_members(tmp_path, cli):
+    source = write_rows(tmp_path / "a.jsonl", [{"prompt": "Hi", "chosen": "!", "rejected": "?"}])
+    options = dict(tokenizer="bytes", pack_size=16, backend="te", workers=1)
+    thdpack.build(source, out=tmp_path / "out", **options)
+    captions = re.findall(r"a.jsonl, (.*)", cli("show", tmp_path / "out", 0).stdout)
+    assert captions == ["row 1; group 0, member 0", "row 1; group 0, member 1"]
+    assert "groups that stay in one pack" in cli("inspect", tmp_path / "out").stdout
 
 
 def test_names_stay_text_in_the_terminal(mixture, cli):
@@ -233,13 +295,19 @@ def test_the_page_in_a_browser(browser, mixture, cli, tmp_path, width):
     targets = summary["tokens"]["targets"] / (256 * summary["packs"])
     stack = page.locator(".stack")
     assert share(stack.locator(".targets"), stack) == pytest.approx(targets, abs=0.02)
-    assert page.locator("#lengths .meter").count() == len(summary["lengths"])
+    assert page.locator("#lengths td.meter").count() == 2 * len(summary["lengths"])
     assert max(bar.bounding_box()["height"] for bar in page.locator(".columns i").all()) > 100
     pack, drawn = read_packs(mixture)[3], page.locator(".pack div").nth(3)
     outlines = [share(outline, drawn) for outline in drawn.locator("b").all()]
     assert outlines == pytest.approx(np.diff(pack["cu_seqlens_padded"]) / 256, abs=0.005)
     filled = sum(share(fill, drawn) for fill in drawn.locator(".targets").all())
     assert filled == pytest.approx(np.mean(pack["loss_mask"]), abs=0.005)
+    colours = "all => all.map(i => getComputedStyle(i).backgroundColor)"
+    keys = page.eval_on_selector_all("#mixture .key", colours)
+    assert len(set(keys)) == 2
+    for number, stored in enumerate(read_packs(mixture)[:24]):
+        fills = page.locator(".pack div").nth(number).locator(".context").evaluate_all(colours)
+        assert fills == [keys[source] for source in stored["source"]]
     captions = page.eval_on_selector_all(".pack b", "all => all.map(b => b.title)")
     assert any(f"{SHOWN}.jsonl, row" in caption for caption in captions)
     page.close()

@@ -69,7 +69,7 @@ class Partition:
         size, keys = layout.pack_size, {key for slot in pack for key in slot}
         assert sum(layout.slots(np.array([self.positions(slot) for slot in pack]))) <= size
         assert len(pack) <= (layout.document_limit or size)
-        assert sum(len(self.ids[key]) for key in keys) <= most_document_tokens(size, size)
+        assert sum(len(self.ids[key]) for key in keys) <= most_document_tokens(size)
         assert all((row, k) in keys for row, _ in keys for k in range(3) if (row, k) in self.ids)
 
 
@@ -124,7 +124,7 @@ def test_the_plan_does_not_depend_on_memory_and_stays_within_it(tmp_path, monkey
     monkeypatch.setattr(sorting, "TOKENS_IN_MEMORY", 600)
     monkeypatch.setattr(TokenReader, "end_to_end", counted)
     assert partition.packs(layout) == expected
-    assert max(sizes) < 600 + 60
+    assert max(sizes) < 600 + 100
 
 
 def test_trees_of_more_than_half_a_pack_come_apart_to_fill_it(tmp_path):
