@@ -159,9 +159,13 @@ def _fingerprint(content: dict[str, Any]) -> str:
     """A hash that identifies a dataset. It covers the shards through their checksums."""
 
     def fingerprinted(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: fingerprinted(v) for k, v in value.items() if k not in _NOT_FINGERPRINTED}
-        return [fingerprinted(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [fingerprinted(v) if isinstance(v, dict | list) else v for v in value]
+        return {
+            key: fingerprinted(v) if isinstance(v, dict | list) else v
+            for key, v in value.items()
+            if key not in _NOT_FINGERPRINTED
+        }
 
     text = json.dumps(fingerprinted(content), sort_keys=True, separators=(",", ":"))
     return xxhash.xxh3_128_hexdigest(text.encode())

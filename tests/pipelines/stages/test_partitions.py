@@ -10,10 +10,10 @@ from built import build, texts
 from thdpack.packing.format.ledger import Count
 from thdpack.packing.layout import Layout
 from thdpack.packing.storage import Location
-from thdpack.pipelines.corpus import spill_set
+from thdpack.pipelines.corpus import assembly, spill_set
 from thdpack.pipelines.corpus.selection import Selection, SourceRule
 from thdpack.pipelines.corpus.spill import DOCUMENT, Spill
-from thdpack.pipelines.stages import read, shuffle, tokenize, write
+from thdpack.pipelines.stages import read, shuffle, tokenize
 from thdpack.pipelines.stages.plan import PlanTask
 
 
@@ -51,7 +51,7 @@ def test_a_shard_that_is_gathered_in_several_runs_has_the_same_packs(tmp_path, m
     rows = [{"prompt": text, "completion": text[:20]} for text in texts(100)]
     source = built.write_rows(tmp_path / "a.jsonl", rows)
     assert len(build(source, tmp_path / "whole")) > 24
-    monkeypatch.setattr(write, "BLOCK_TOKENS", 3 * 128)
+    monkeypatch.setattr(assembly, "BLOCK_TOKENS", 3 * 128)
     build(source, tmp_path / "runs")
     assert built.packs(tmp_path / "runs") == built.packs(tmp_path / "whole")
 
