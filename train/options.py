@@ -247,6 +247,10 @@ class DoctorOptions:
         metavar="MODEL",
     )
     self_test: bool = option("Check each backend against the reference.", default=False)
+    trees: bool = option(
+        "Also test shared prefixes, on backends that take them. On a GPU that compiles a kernel.",
+        default=False,
+    )
     backends: tuple[str, ...] = option(
         "Test this backend, and fail if it cannot run. [default: all that can run here]",
         default=(),
