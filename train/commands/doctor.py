@@ -23,8 +23,8 @@ def command(**given: Any) -> None:
     """Report the GPU, torch, cuDNN, Transformer Engine and MagiAttention, and test them.
 
     The exit status is 1 if a combination is known to be bad, the model is refused or a test
-    fails. --backend and --cp-size imply --self-test. Ranks share GPUs if there are too few, and
-    use the CPU if there is none.
+    fails. --backend, --cp-size and --trees imply --self-test. Ranks share GPUs if there are too
+    few, and use the CPU if there is none.
 
     \b
     Examples:
@@ -61,7 +61,7 @@ def command(**given: Any) -> None:
             _say(f"  {line}")
         for layer in needs.delta_layers:
             layer.check_cp_size(options.cp_size or 1)
-    if options.self_test or named or options.cp_size:
+    if options.self_test or named or options.cp_size or options.trees:
         require("torch", TORCH_INSTALL)
         from thdpack.train.doctor.self_test import run_self_tests
 
@@ -83,7 +83,7 @@ def _self_test(backend: str, options: DoctorOptions, needs: "Needs | None") -> "
 
     cp_size, given = options.cp_size or 1, options.backend_options
     if needs is None:
-        return SelfTest(backend=backend, cp_size=cp_size, options=given)
+        return SelfTest(backend=backend, cp_size=cp_size, options=given, trees=options.trees)
     from thdpack.train.doctor.model_report import options_for
 
     serving = options_for(needs, backend, cp_size)
@@ -92,7 +92,11 @@ def _self_test(backend: str, options: DoctorOptions, needs: "Needs | None") -> "
         return None
     variants = tuple(dict.fromkeys(needs.variants))
     return SelfTest(
-        backend=backend, cp_size=cp_size, options=given or serving or {}, variants=variants
+        backend=backend,
+        cp_size=cp_size,
+        options=given or serving or {},
+        variants=variants,
+        trees=options.trees,
     )
 
 

@@ -106,6 +106,12 @@ def test_the_self_test_runs_on_real_ranks(cli):
     assert result.stdout.endswith("not tested: te, magi\n")
 
 
+def test_trees_are_tested_when_asked_for(cli):
+    result = cli("doctor", "--trees")
+    assert result.exit_code == 0
+    assert "\n  ok      shared prefixes out " in result.stdout
+
+
 def test_a_named_backend_that_cannot_run_fails(cli):
     result = cli("doctor", "--backend", "te")
     assert result.exit_code == 1
