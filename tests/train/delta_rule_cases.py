@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from plain_training import tiny_config
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from thdpack.packing.pack import Pack, te_rows
+from thdpack.packing.pack import ORIGIN, Pack, te_rows
 from thdpack.train.backends.torch import TorchBackend
 from thdpack.train.data.batch import Batch
 from thdpack.train.delta_rule.shape import DeltaShape
@@ -25,7 +25,11 @@ def batch_of(lengths, align):
     sums, padded = (np.cumsum([0, *each]).astype(np.int32) for each in (lengths, slots))
     ids = np.zeros(padded[-1], np.int64)
     pack = Pack(
-        input_ids=ids, loss_mask=ids > 0, cu_seqlens=sums, cu_seqlens_padded=padded, origins=ids[:0]
+        input_ids=ids,
+        loss_mask=ids > 0,
+        cu_seqlens=sums,
+        cu_seqlens_padded=padded,
+        origins=np.zeros(len(lengths), ORIGIN),
     )
     return Batch.from_pack(pack, 0)
 
