@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+import torch._functorch.config
 from torch._dynamo.exc import TorchDynamoException
 
 from thdpack.packing.errors import ThdpackError
@@ -22,6 +23,8 @@ def compile_layer(layer: torch.nn.Module) -> None:
     # Torch's limit is 8 graphs for a function. Layers and attention share a decorator, and each
     # kind needs a graph for training and one for evaluation, at each pack size of a run.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
+    # Or the gradients of queries, keys and values are each copied. It is the default in torch 2.13.
+    torch._functorch.config.guess_tangent_strides_as_outputs = True
     layer.forward = torch.compile(layer.forward, dynamic=False)
 
 

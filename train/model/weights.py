@@ -5,14 +5,12 @@ more than one whole layer, and the weights do not depend on the number of ranks.
 reads a pretrained model, into CPU memory. A rank that is alone keeps plain tensors, without FSDP.
 """
 
-import functools
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint
 
 from thdpack.train.distributed.mesh import device_of, flat_mesh
 from thdpack.train.model.casting import cast_in_forward
@@ -20,7 +18,11 @@ from thdpack.train.model.compiling import compile_layer, leave_out_last_projecti
 from thdpack.train.model.experts import can_group, experts_of, fuse_experts
 from thdpack.train.model.initialization import InitFn, own_tensors
 from thdpack.train.model.packed_model import PackedModel
+from thdpack.train.model.recomputing import Recomputer
 from thdpack.train.model.support import layers_of
+
+# A tenth of the 16 bytes that a weight, its gradient and AdamW's moments take.
+_SPARE_BYTES_PER_WEIGHT = 1.6
 
 
 def init_and_shard(
@@ -37,6 +39,8 @@ def init_and_shard(
     """
     all_ranks, device = flat_mesh(mesh), device_of(mesh)
     alone = all_ranks.size() == 1
+    own_weights = sum(parameter.numel() for parameter in packed.parameters()) / all_ranks.size()
+    recomputer = Recomputer(int(_SPARE_BYTES_PER_WEIGHT * own_weights))
     layers = layers_of(packed.causal_lm.get_decoder())
     grouped = all(can_group(experts, dtype) for experts in experts_of(packed.causal_lm))
     if not grouped:
@@ -65,7 +69,7 @@ def init_and_shard(
         if alone:  # within the checkpoint, so that the copies are made again and not kept
             cast_in_forward(layer, modules, dtype)
         if recompute and not is_last:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            recomputer.add(layer)
         if not alone:
             _shard(layer, all_ranks, dtype, keep_whole=is_last)
     others = list(_children_first(packed.causal_lm, {*layers, *idle}))

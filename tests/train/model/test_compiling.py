@@ -39,7 +39,7 @@ def train_and_count_graphs(settings):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("qwen3", {"cp_size": 2}),
+        ("qwen3", {}),  # without CP, the first layer keeps the result of its attention
         ("qwen3_moe", {"cp_size": 2, "ep_size": 2, "router_loss_coef": 0.5}),
     ],
     ids=["dense", "expert parallel"],
