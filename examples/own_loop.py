@@ -12,9 +12,10 @@ def train(loader, model, optimizer, steps):
         step = next(loader)
         total = 0.0
         for batch in step.batches:
-            logits = model(batch.input_ids)
-            loss = torch.nn.functional.cross_entropy(logits, batch.labels, reduction="sum")
-            loss = loss / max(step.target_tokens, 1)
+            targets = batch.targets()  # each document's, also where a tree shares them
+            logits, labels = model(batch.input_ids), batch.labels
+            losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+            loss = losses[targets.positions] @ targets.weights / max(step.target_tokens, 1)
             loss.backward()
             total += loss.item()
         optimizer.step()

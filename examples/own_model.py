@@ -45,8 +45,8 @@ def train(path, backend="torch", steps=3):
                 local = cp.split(batch)
                 with torch.autocast("cuda", torch.bfloat16, enabled=cp.device.type == "cuda"):
                     logits = parallel(local).float()
-                loss = nn.functional.cross_entropy(logits, local.labels, reduction="sum")
-                loss = loss / max(step.target_tokens, 1)
+                losses = nn.functional.cross_entropy(logits, local.labels, reduction="none")
+                loss = losses @ local.weights / max(step.target_tokens, 1)
                 (loss * dist.get_world_size()).backward()  # DDP averages, and the shares must add
                 total += loss.detach()
             optimizer.step()

@@ -32,8 +32,8 @@ def train(path, name, out, backend="torch", steps=3):
             for batch in step.batches:
                 local = cp.split(batch)
                 logits = parallel(**local.model_inputs).logits[0].float()
-                loss = torch.nn.functional.cross_entropy(logits, local.labels, reduction="sum")
-                loss = loss / max(step.target_tokens, 1)
+                losses = torch.nn.functional.cross_entropy(logits, local.labels, reduction="none")
+                loss = losses @ local.weights / max(step.target_tokens, 1)
                 (loss * dist.get_world_size()).backward()  # DDP averages, and the shares must add
                 total += loss.detach()
             optimizer.step()

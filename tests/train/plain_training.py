@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
+import thdpack
 from thdpack.packing.dataset import Dataset
 from thdpack.train.data.loader import Loader
 from thdpack.train.options import TrainOptions
@@ -50,6 +51,30 @@ def random_documents(lengths, seed=0):
     return [rng.integers(0, VOCABULARY, length).tolist() for length in lengths]
 
 
+def branching_rows(*, weighted=False):
+    """Rows of ids that share prefixes in every way. Their largest tree exceeds 96 positions.
+
+    Masks and weights are random, so they differ on shared tokens.
+    """
+    trunk, bough, *twigs = random_documents([20, 9, 11, 3, 20, 7, 1, 16, 25, 12, 18], seed=1)
+    documents = [trunk + twig for twig in twigs[:5]] + [trunk + bough + twig for twig in twigs[5:]]
+    documents += [documents[0], documents[0], documents[-1], trunk + bough, trunk[:17]]
+    documents += [twigs[2] + twigs[0], twigs[2] + twigs[3], *random_documents([13, 2], seed=2)]
+    rng, rows = np.random.default_rng(0), []
+    for ids in documents:
+        mask = np.append(False, rng.random(len(ids) - 1) < 0.6)
+        mask[-1] = True
+        weights = mask * rng.choice([0.25, 1, 3], len(ids)) if weighted else mask * 1
+        rows.append({"input_ids": ids, "loss_mask": weights.tolist()})
+    return rows
+
+
+def build_rows(sources, out, **settings):
+    layout = {"pack_size": 96, "backend": "torch", "workers": 1, "quiet": True}
+    thdpack.build(sources, out=out, **layout | settings)
+    return str(out)
+
+
 def options(dataset, model, **changes):
     defaults = {"backend": "torch", "cp_size": 1, "device": "cpu", "lr": 1e-3, "quiet": True}
     return TrainOptions(dataset=str(dataset), model=str(model), **defaults | changes)
@@ -70,31 +95,49 @@ def run_each(cases):
     return {name: run(settings) for name, settings in cases.items()}
 
 
-def steps_of(settings):
-    """For each step and each of its packs, the numbers of the pack's documents."""
+def steps_of(settings, first_rows=(0,)):
+    """For each step and each of its packs, the numbers of the pack's documents.
+
+    With several sources, their rows are numbered from `first_rows`.
+    """
     dataset = Dataset(settings.dataset)
     order = {name: getattr(settings, name) for name in ("global_batch", "seed", "balance_window")}
     with Loader(settings.dataset, **order) as loader:
         steps = [next(loader) for _ in range(settings.steps)]
+
+    def numbers(origins):
+        return (np.array(first_rows)[origins["source"]] + origins["row"]).tolist()
+
     packs = [[batch.pack for batch in step.batches if batch.pack >= 0] for step in steps]
-    return [[dataset[pack].origins["row"].tolist() for pack in step] for step in packs]
+    return [[numbers(dataset[pack].origins) for pack in step] for step in packs]
 
 
 def document_loss(model, ids, mask=None):
-    """The summed loss of one document, its number of targets, and the router's logits."""
+    """The summed loss of one document, its number of targets, and the router's logits.
+
+    `mask` has a flag or a weight for each token.
+    """
     ids = torch.tensor(ids)
-    wanted = torch.tensor(mask[1:] if mask else [True] * (len(ids) - 1), dtype=torch.bool)
+    weights = torch.tensor(mask[1:] if mask else [1] * (len(ids) - 1)).float()
     answer = model(input_ids=ids[None], output_router_logits=True)
-    logits, labels = answer.logits[0, :-1][wanted], ids[1:][wanted]
-    loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-    return loss, len(labels), getattr(answer, "router_logits", None)
+    losses = torch.nn.functional.cross_entropy(answer.logits[0, :-1], ids[1:], reduction="none")
+    return losses @ weights, int(weights.count_nonzero()), getattr(answer, "router_logits", None)
+
+
+def mean_loss(results, average_by="token"):
+    """The loss of some documents, from what `document_loss` gave for each."""
+    total = sum(loss for loss, _, _ in results)
+    means = [loss / count for loss, count, _ in results if count]
+    if average_by == "document" and means:
+        return sum(means) / len(means)
+    return total / max(sum(count for _, count, _ in results), 1)
 
 
 def open_model(path):
     return AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").float()
 
 
-def reference(settings, documents, masks=None, rates=None):
+def reference(settings, documents, masks=None, rates=None, first_rows=(0,)):
     """The metrics of each step, and the trained model."""
     model = open_model(settings.model)
     matrices = [p for p in model.parameters() if p.ndim > 1]
@@ -102,12 +145,12 @@ def reference(settings, documents, masks=None, rates=None):
     groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors}]
     optimizer = torch.optim.AdamW(groups, settings.lr, betas=(0.9, 0.95), weight_decay=0)
     records = []
-    for number, packs in enumerate(steps_of(settings)):
+    for number, packs in enumerate(steps_of(settings, first_rows)):
         results = [
             [document_loss(model, documents[n], masks and masks[n]) for n in pack] for pack in packs
         ]
         targets = sum(count for pack in results for _, count, _ in pack)
-        loss = sum(loss for pack in results for loss, _, _ in pack) / max(targets, 1)
+        loss = mean_loss([each for pack in results for each in pack], settings.average_by)
         record = {"loss": loss.item(), "target_tokens": targets}
         if model.config.model_type == "qwen3_moe":
             balance, record["expert_tokens"] = _routing(model.config, results)

@@ -11,6 +11,8 @@ import torch
 from gloo_ranks import on_ranks
 from plain_training import (
     VOCABULARY,
+    branching_rows,
+    build_rows,
     document_loss,
     open_model,
     options,
@@ -23,7 +25,13 @@ import thdpack
 from thdpack.train.doctor.comparison import batch_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-DOCUMENTS = random_documents([50, 1, 7, 23, 18, 5, 30, 40, 9])
+ROWS = {
+    "whole": [
+        {"input_ids": ids, "loss_mask": [0] + [1] * (len(ids) - 1)}
+        for ids in random_documents([50, 1, 7, 23, 18, 5, 30, 40, 9])
+    ],
+    "weighted trees": branching_rows(weighted=True),
+}
 
 
 def example(name):
@@ -38,10 +46,18 @@ def run_examples(dataset, model, out):
     return losses, {name: tensor.numpy() for name, tensor in own.state_dict().items()}
 
 
+@pytest.fixture(scope="module", params=ROWS)
+def rows(request):
+    return ROWS[request.param]
+
+
 @pytest.fixture(scope="module")
-def paths(make_dataset, tmp_path_factory):
+def paths(make_dataset, tmp_path_factory, rows):
     model = save_model(tmp_path_factory.mktemp("model"), "mistral", sliding_window=6)
-    dataset = make_dataset(DOCUMENTS, pack_size=64, align=4)
+    if rows is ROWS["whole"]:
+        dataset = make_dataset([row["input_ids"] for row in rows], pack_size=64, align=4)
+    else:
+        dataset = build_rows(rows, tmp_path_factory.mktemp("d"), pack_size=64, share_prefixes=True)
     return str(dataset), model, str(tmp_path_factory.mktemp("adapter"))
 
 
@@ -50,11 +66,12 @@ def results(paths):
     return on_ranks(2, run_examples, *paths)[0]
 
 
-def train_plainly(dataset, summed_loss, optimizer):
+def train_plainly(dataset, rows, summed_loss, optimizer):
     losses = []
     for packs in steps_of(options(dataset, "", steps=3, global_batch=2)):
-        documents = [DOCUMENTS[number] for pack in packs for number in pack]
-        loss = sum(map(summed_loss, documents)) / sum(len(ids) - 1 for ids in documents)
+        documents = [rows[number].values() for pack in packs for number in pack]
+        targets = sum(weight > 0 for _, weights in documents for weight in weights)
+        loss = sum(summed_loss(ids, weights) for ids, weights in documents) / targets
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -75,22 +92,24 @@ class OneDocument:
         ).transpose(0, 1)
 
 
-def test_a_model_of_ones_own(paths, results):
+def test_a_model_of_ones_own(rows, paths, results):
     torch.manual_seed(0)
     model = example("own_model")["Decoder"](VOCABULARY, 64)
 
-    def summed_loss(ids):
+    def summed_loss(ids, weights):
         logits, labels = model(OneDocument(ids))[:-1], torch.tensor(ids)[1:]
-        return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        return losses @ torch.tensor(weights[1:]).float()
 
-    expected = train_plainly(paths[0], summed_loss, torch.optim.SGD(model.parameters(), lr=0.1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    expected = train_plainly(paths[0], rows, summed_loss, optimizer)
     losses, weights = results
     assert losses[:3] == pytest.approx(expected, abs=1e-4)
     for name, tensor in model.state_dict().items():
         torch.testing.assert_close(torch.from_numpy(weights[name]), tensor)
 
 
-def test_lora_with_gradient_checkpointing(paths, results):
+def test_lora_with_gradient_checkpointing(rows, paths, results):
     from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights
 
     dataset, source, out = paths
@@ -98,10 +117,24 @@ def test_lora_with_gradient_checkpointing(paths, results):
     torch.manual_seed(0)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    expected = train_plainly(dataset, lambda ids: document_loss(model, ids)[0], optimizer)
+    expected = train_plainly(dataset, rows, lambda *row: document_loss(model, *row)[0], optimizer)
     assert results[0][3:] == pytest.approx(expected, abs=1e-4)
     saved = load_peft_weights(out, device="cpu")
     torch.testing.assert_close(saved, get_peft_model_state_dict(model), atol=5e-5, rtol=0)
+
+
+def test_a_loop_without_attention(rows, paths, capsys):
+    model = torch.nn.Embedding(VOCABULARY, VOCABULARY)
+    with thdpack.load(paths[0], global_batch=2) as loader:
+        example("own_loop")["train"](loader, model, torch.optim.SGD(model.parameters(), 0), 3)
+
+    def summed_loss(ids, weights):
+        scores = model.weight.log_softmax(-1)[ids[:-1], ids[1:]]
+        return -scores @ torch.tensor(weights[1:]).float()
+
+    expected = train_plainly(paths[0], rows, summed_loss, torch.optim.SGD(model.parameters(), 0))
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert losses == pytest.approx(expected, abs=1e-4)
 
 
 def test_without_a_group_a_process_holds_every_token_and_no_pad_id(make_dataset):

@@ -31,6 +31,7 @@ CASES = [
     "7 tokens",
     "packs with 5, 1 and 0 targets",
     "a step without targets",
+    "documents with 0 to 5 targets, by document",
 ]
 
 
@@ -69,6 +70,9 @@ def cases(make_dataset, models):
         [8, 8, 8], {"pack_size": 8}, masks=uneven, global_batch=3
     )
     found["a step without targets"] = case([8, 8], {"pack_size": 8}, masks=uneven[1:], steps=2)
+    found["documents with 0 to 5 targets, by document"] = case(
+        [8] * 6, {"pack_size": 16}, masks=uneven * 2, global_batch=3, average_by="document"
+    )
     assert list(found) == CASES
     return found
 
