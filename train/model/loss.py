@@ -108,8 +108,8 @@ class _ChunkedLoss(torch.autograd.Function):
             )
             log_probs.append(at_labels)
             hidden_grads.append(chunk_grad)
-            for total, part in zip(parameter_grads, parts, strict=True):
-                total += part
+            for total in reversed(parameter_grads):
+                total += parts.pop()  # so that none is left at the next chunk's peak of memory
         ctx.save_for_backward(torch.cat(hidden_grads), *parameter_grads)
         loss, losses = _sums(log_probs, weights)
         ctx.mark_non_differentiable(losses)
