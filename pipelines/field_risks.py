@@ -23,7 +23,8 @@ PREFERENCE = Risk(
     stems="chosen|rejected|(dis)?preferred",
     kinds=("tokens", "text", *_FINE_TUNING),
     meaning="holds preference data",
-    remedy="To train on one side, name its field with --completion-field or --messages-field.",
+    remedy="For pairs, give 'chosen' and 'rejected' with --format pairs. To train on one side, "
+    "name its field with --completion-field or --messages-field.",
 )
 _MASK_STEMS = (
     "(un|no)?(mask|loss|train|learn)|weight|label|target|supervis|ignore|skip|exclude|kto"

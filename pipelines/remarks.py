@@ -138,6 +138,11 @@ NOTES = {
         "had a side whose reply is empty",
         "That side's targets only end the text. If its reply is missing, remove the row.",
     ),
+    "pair_without_prompt": Note(
+        "pair",
+        "had no prompt, so all of each side is a target",
+        "If the prompt is in a field of another name, rename that to 'prompt'.",
+    ),
     "kept_list_one_short": Note(
         "row",
         "had a kept list with one value fewer than it has tokens, which was read as one for each "

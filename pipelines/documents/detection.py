@@ -136,7 +136,7 @@ def _as_preference(
     detected: DetectedFormat, needed: tuple[str, ...], sample: list[Row], options: SourceOptions
 ) -> DetectedFormat:
     """Complete the format of preference rows, and say how to have the chosen side alone."""
-    names = PreferenceFields(*(None, *needed)[-3:])
+    names = PreferenceFields(needed[0] if len(needed) == 3 else None, needed[-2], needed[-1])
     detected = replace(
         detected, kind=SourceKind.PREFERENCE, preference=names, targets=Targets.ASSISTANT
     )

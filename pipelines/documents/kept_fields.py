@@ -19,7 +19,7 @@ from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.encoded import Encoded
 from thdpack.pipelines.documents.fields import DetectedFormat, KeptField, NoFieldsError, plain_name
 from thdpack.pipelines.documents.messages.loss_flags import as_number
-from thdpack.pipelines.documents.messages.values import is_blank, is_list, parse_if_json
+from thdpack.pipelines.documents.messages.values import is_blank_cell, is_list, parse_if_json
 from thdpack.pipelines.rows import Row, RowError
 
 # For a row of token ids: how many it lists, and which of them each token of its documents is.
@@ -37,13 +37,14 @@ def find_kept(sample: list[Row], names: str, *, has_sides: bool) -> tuple[KeptFi
     kept: dict[str, KeptField] = {}
     for given in filter(None, map(str.strip, names.split(","))):
         column = given if given in found else spelled.get(plain_name(given))
-        name, columns = given, () if column is None else (column,)
+        name = given
+        columns: tuple[str, ...] = () if column is None else (column,)
         for common, sides in _fields_of_sides(spelled) if has_sides else ():
             if column in sides or (column is None and common == _words(given)):
                 name, columns = "_".join(common) if column else given, sides
                 break
         values = (fields.optional(row, column) for row in sample for column in columns)
-        first = next((value for value in values if not is_blank(value)), None)
+        first = next((value for value in values if not is_blank_cell(value)), None)
         if first is None:
             raise NoFieldsError(
                 f"--keep-fields names {given!r}, which none of the first rows has a value for. "

@@ -14,6 +14,7 @@ from thdpack.pipelines.documents.encoded import Encoded
 from thdpack.pipelines.documents.fields import PreferenceFields
 from thdpack.pipelines.documents.messages.preference import without_reply
 from thdpack.pipelines.documents.weights import WEIGHT
+from thdpack.pipelines.rows import RowError
 
 _PROMPT = 2  # its number among a row's documents
 
@@ -22,9 +23,9 @@ def as_pairs(encoded: Encoded, names: PreferenceFields) -> Encoded:
     """From each good row's chosen side, rejected side and prompt, the two sides as a group."""
     rows, within_row = encoded.origins()
     assert encoded.loss_mask is not None
-    targets = encoded.loss_mask.copy()
+    targets: NDArray[Any] = encoded.loss_mask.copy()
     bounds = [0, *encoded.lengths.cumsum().tolist()]
-    sizes, errors = np.zeros(len(rows), np.uint8), {}
+    sizes, errors = np.zeros(len(rows), np.uint8), dict[int, RowError]()
     for at in np.flatnonzero(within_row == _PROMPT).tolist():
         *sides, prompt = (slice(*bounds[own : own + 2]) for own in range(at - _PROMPT, at + 1))
         row, ids = int(rows[at]), [encoded.ids[side] for side in sides]
@@ -33,7 +34,7 @@ def as_pairs(encoded: Encoded, names: PreferenceFields) -> Encoded:
             targets[side][:length] = False
             if not targets[side][1:].any():
                 errors.setdefault(row, without_reply(name))
-        encoded.remarks.notes.add("identical_sides", row, np.array_equal(*ids))
+        encoded.remarks.notes.add("identical_sides", row, np.array_equal(ids[0], ids[1]))
         sizes[at - _PROMPT : at] = len(sides)
     if WEIGHT in encoded.values:
         targets = targets * encoded.values[WEIGHT]

@@ -189,7 +189,7 @@ def _targets(pairs: list[Pair], in_completion: Mask, lengths: Lengths) -> Mask:
     """The loss mask of these pairs, or their weights if any has some."""
     flags = np.array([(p.trains_prompt, p.trains_completion, p.trains_eos) for p in pairs])
     prompt, completion, eos = flags.reshape(-1, 3).T
-    targets = np.where(
+    targets: Mask = np.where(
         in_completion, in_completion * completion.repeat(lengths), prompt.repeat(lengths)
     )
     differs = (lengths > 0) & (eos != 1)

@@ -92,7 +92,8 @@ class TokenRowEncoder:
 
     def __init__(self, row_format: DetectedFormat, vocab_size: int | None) -> None:
         names, named = row_format.fields, row_format.loss_field
-        self._loss_field = named and fields.plain_name(named)
+        own = {fields.plain_name(named)} - {"labels", "attention_mask"} if named else ()
+        self._row_weights = frozenset((*_ROW_WEIGHTS, *own))
         self._ids_field, self._vocab_size = names[0], vocab_size
         self._optional = {fields.plain_name(name): name for name in names[1:]}
 
@@ -111,8 +112,11 @@ class TokenRowEncoder:
         layout = self._layout(row, 0, Remarks())
         return len(layout.ids), np.concatenate(layout.cut(np.arange(len(layout.ids)), -1))
 
-    def _documents(self, row: Row, number: int, remarks: Remarks) -> list[Document]:
+    def _documents(self, row: Row, number: int, remarks: Remarks) -> Document | list[Document]:
         layout = self._layout(row, number, remarks)
+        if len(layout.spans) == 1 and not layout.shifted:  # the usual row
+            span, mask = layout.spans[0], layout.mask
+            return self._checked(layout.ids[span]), None if mask is None else mask[span]
         ids = list(map(self._checked, layout.documents()))
         remarks.notes.add("packed_row", number, len(ids) > 1)
         remarks.notes.add("shifted_targets", number, layout.shifted)
@@ -155,7 +159,7 @@ class TokenRowEncoder:
             )
         if weights:
             with np.errstate(over="ignore"):
-                mask = np.prod([mask, *weights], axis=0, dtype=np.float64)
+                mask = np.where(np.asarray(mask), np.prod(weights, axis=0), 0)
             check_range(mask)
         return _Layout(ids, spans, mask, labels, shifted)
 
@@ -172,15 +176,11 @@ class TokenRowEncoder:
         for name, key in keys.items():
             if (value := row[key]) is None:
                 continue
-            is_named = name == self._loss_field and name not in ("labels", "attention_mask")
-            if (is_named or name in _ROW_WEIGHTS) and not _is_list(value, flat=False):
+            if name in self._row_weights:
                 if not is_blank(value):
                     weight = as_number(value)
-                    columns[name] = _weights(
-                        name, value if weight is None else [weight] * length, length
-                    )
-            elif is_named:
-                columns[name] = _weights(name, value, length)
+                    listed = value if weight is None else np.full(length, weight)
+                    columns[name] = _weights(name, listed, length)
             elif (name in _IF_LISTS and not _is_list(value, flat=name in POSITIONS)) or (
                 name in _RARER_WEIGHTS and len(_parsed(value)) != length
             ):
@@ -245,12 +245,10 @@ def _integers(name: str, value: Any, *, flags: bool = False) -> NDArray[Any]:
 
 def _column(name: str, value: Any, length: int) -> NDArray[Any]:
     """A mask, the labels or a field of boundaries, checked against the number of ids."""
-    if name in _MASKS_WITH_WEIGHTS:
-        with suppress(ValueError, TypeError, RecursionError):
-            if (array := np.asarray(_parsed(value))).ndim == 1 and array.dtype.kind in "biuf":
-                value = array  # converted only once
+    if name in _MASKS_WITH_WEIGHTS and not isinstance(value, np.ndarray):
+        value = value if (numbers := _numbers(value)) is None else numbers
     is_floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    if name in _WEIGHTS or (name in _MASKS_WITH_WEIGHTS and is_floats):
+    if name in _WEIGHTS or (is_floats and name in _MASKS_WITH_WEIGHTS):
         return _weights(name, value, length)
     is_mask = name != "labels" and name not in _BOUNDARIES
     column = _integers(name, value, flags=is_mask)
@@ -269,17 +267,25 @@ def _column(name: str, value: Any, length: int) -> NDArray[Any]:
     return column
 
 
-def _weights(name: str, value: Any, length: int) -> NDArray[np.float64]:
-    array = None
+def _numbers(value: Any) -> NDArray[Any] | None:
+    """A flat list of numbers as an array. Any other value gives None."""
     with suppress(ValueError, TypeError, RecursionError):
-        array = np.asarray(_parsed(value))
-    if array is None or array.ndim != 1 or array.dtype.kind not in "biuf":
+        if (array := np.asarray(_parsed(value))).ndim == 1 and array.dtype.kind in "biuf":
+            return array
+    return None
+
+
+def _weights(name: str, value: Any, length: int) -> NDArray[Any]:
+    """A list of weights, checked. If all are 0 or 1, it is a mask of booleans."""
+    if (array := _numbers(value)) is None:
         raise RowError(
             "wrong_type",
             f"{name} must be a flat list of numbers, but is {fields.describe(value)}. "
             "Correct the row.",
         )
     _check_length(name, array, length)
+    if ((mask := array.astype(np.bool_)) == array).all():
+        return np.asarray(mask)
     if len(other := array[~(np.isfinite(array) & (array >= 0))]):
         remedy = f" {NEGATIVE_REMEDY}" if other[0] < 0 else ""
         raise RowError(

@@ -17,7 +17,7 @@ from thdpack.pipelines.documents.chat.control_tokens import (
 from thdpack.pipelines.documents.chat.dialect import Dialect
 from thdpack.pipelines.documents.chat.inventory import Inventory
 from thdpack.pipelines.documents.chat.limits import LimitError
-from thdpack.pipelines.documents.chat.messages import Conversation
+from thdpack.pipelines.documents.chat.messages import Conversation, ConversationWeights
 from thdpack.pipelines.documents.chat.omissions import Coverage, Omissions, find_omissions
 from thdpack.pipelines.documents.chat.probes import marker, probe, try_render
 from thdpack.pipelines.documents.chat.stencil import Stencil, Stencils
@@ -104,12 +104,22 @@ class Renderer:
     def render(self, conversation: Conversation) -> RenderedConversation:
         """Render a conversation, and find its targets and what the template left out."""
         if weights := conversation.weights:
-            if weights.row and not (weights.messages or weights.texts):
+            if (weight := self._sole_weight(conversation, weights)) is not None:
                 plain = self.render(replace(conversation, weights=None))
-                return _with_weights(plain, [(0, len(plain.text), weights.row)])
+                return _with_weights(plain, [(0, len(plain.text), weight)])
         elif filled := self._stencils.fill(conversation):
             return RenderedConversation(*filled)
         return self._by_template(conversation)
+
+    def _sole_weight(
+        self, conversation: Conversation, weights: ConversationWeights
+    ) -> float | None:
+        """The weight of all targets if they have the same, since a stencil may then find them."""
+        if weights.texts or (self._all_targets and weights.messages):
+            return None
+        places = (place for place, want in enumerate(conversation.is_target) if want)
+        own = {weights.messages.get(place, 1.0) for place in places} or {1.0}
+        return (weights.row or 1.0) * own.pop() if len(own) == 1 else None
 
     def render_prompt(self, conversation: Conversation) -> RenderedConversation:
         """The text after which the model would write the next reply. None of it is a target."""

@@ -1,5 +1,7 @@
 """Reading a preference row as conversations: its chosen side, its rejected side and its prompt."""
 
+from itertools import permutations
+
 from thdpack.pipelines.documents.chat.messages import (
     Conversation,
     alpaca_messages,
@@ -14,6 +16,7 @@ from thdpack.pipelines.documents.messages.lists import as_messages, read_turns
 from thdpack.pipelines.documents.messages.preference import prompt_length, without_reply
 from thdpack.pipelines.documents.messages.side_fields import SideFields
 from thdpack.pipelines.documents.messages.turns import Turn, has_more_than_text
+from thdpack.pipelines.documents.messages.values import is_blank_cell
 from thdpack.pipelines.options import RowFormat
 from thdpack.pipelines.rows import Row, RowError
 
@@ -25,6 +28,10 @@ def read_sides(row: Row, row_format: DetectedFormat) -> tuple[list[Conversation]
     side = SideFields(row, row_format, account)
     needed = row_format.fields[: row_format.needed]
     has_messages = any(as_messages(required(row, name)) for name in needed)
+
+    for name, other in permutations((names.chosen, names.rejected)):
+        if is_blank_cell(required(row, name)) and as_messages(required(row, other)):
+            raise without_reply(name)  # such as an empty cell, where messages belong
 
     def read(name: str, role: str) -> list[Turn]:
         path, messages = messages_in(row, name, role, side, has_messages)

@@ -74,6 +74,8 @@ def read_sides(row: Row, row_format: DetectedFormat) -> tuple[list[Pair], Accoun
     else:
         prompt = _prompt(row, row_format, side)
         texts = [prompt + text for text in texts]
+    if not prompt:
+        account.note("pair_without_prompt")
     side.ignore_the_rest()
     return [Pair(text, [(0, len(text))]) for text in (*texts, prompt)], account
 

@@ -120,6 +120,7 @@ def test_other_layouts_give_the_same_pair(layout):
     [
         ({"rejected": None}, "null_field"),
         ({"rejected": []}, "bad_pair"),
+        ({"rejected": "[]"}, "bad_pair"),
         ({"rejected": 3}, "wrong_type"),
         ({"chosen": [GOOD | {"weight": 0}]}, "bad_pair"),
         ({"rejected": [BAD | {"content": "\ud800"}]}, "lone_surrogate"),
@@ -142,6 +143,8 @@ def test_identical_and_empty_sides_are_kept_and_counted():
     assert list(encoded.errors) == [2]
     assert encoded.documents_per_row.tolist() == [2, 2, 1, 2]
     assert encoded.remarks.notes.first_rows == {"identical_sides": 0, "empty_side": 1}
+    unasked = encode([{"context": "q", "chosen": "a", "rejected": "b"}], "bytes")
+    assert unasked.remarks.notes.counts == {"pair_without_prompt": 1}
 
 
 def test_a_completions_flags_and_weights_hold():

@@ -131,10 +131,8 @@ def test_replies_that_a_template_merges_need_one_weight():
         {%- if loop.nextitem and loop.nextitem.role != 'user' %}{{ loop.nextitem.content }}
         {%- endif %}<|im_end|>{% endif %}{% endfor %}
         {%- if add_generation_prompt %}<|im_start|>A{% endif %}"""
-    rows = [
-        {"messages": turns("q") + [{"role": "assistant", "content": "a", "weight": w} for w in own]}
-        for own in ((2, 2), (2, 3))
-    ]
+    merged = [[{"role": "assistant", "content": "a", "weight": w} for w in (2, n)] for n in (2, 3)]
+    rows = [{"messages": [*turns("q"), *replies, *turns("r", "b")]} for replies in merged]
     errors = encode(rows, SMOLLM2_LIKE, chat_template=source).errors
     assert {row: error.reason for row, error in errors.items()} == {1: "uncertain_mask"}
 
