@@ -36,8 +36,8 @@ def summed_cross_entropy(
             head, softmax, labels, weights, chunk_tokens, hidden, *parameters
         )
         return results
-    chunks = _chunks(chunk_tokens, hidden, labels, None)
-    return _sums([softmax(head(chunk), *rest)[1] for chunk, *rest in chunks], weights)
+    chunks = zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True)
+    return _sums([softmax(head(chunk), wanted, None)[1] for chunk, wanted in chunks], weights)
 
 
 def _chunks(
