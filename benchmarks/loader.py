@@ -24,7 +24,8 @@ from thdpack.train.data.loader import Loader
 GLOBAL_BATCH = 32
 
 
-def enlarge(path: Path, folder: Path, packs: int) -> None:
+def enlarge(path: Path, folder: Path, packs: int, settings: dict[str, int] | None = None) -> None:
+    """Write a dataset of so many packs. Other `settings` give it another fingerprint."""
     dataset = Dataset(path)
     shard = dataset.manifest.shards[0]
     copies = -(-packs // shard.packs)
@@ -37,6 +38,7 @@ def enlarge(path: Path, folder: Path, packs: int) -> None:
     index = file.stored_as("index", ".npy")
     (folder / "index").rename(folder / index.file)
     manifest = dataclasses.replace(dataset.manifest, shards=[shard] * copies, index=index)
+    manifest.settings.update(settings or {})
     (folder / MANIFEST).write_bytes(manifest.to_json())
 
 

@@ -11,8 +11,8 @@ from thdpack.train.adapters.megatron import megatron_batch
 
 def main(path):
     with thdpack.load(path, global_batch=2) as loader:
-        cp_size = loader.dataset.layout.cp_size
-        loader.dataset.require("te", cp_size)
+        cp_size = loader.blend.datasets[0].layout.cp_size
+        loader.blend.require("te", cp_size)
         step = next(loader)
     for batch in step.batches:
         for cp_rank in range(cp_size):

@@ -33,7 +33,7 @@ import thdpack
 from thdpack.train.adapters.megatron import forward_step
 
 
-def build_model(dataset, experts=None, mtp_layers=None):
+def build_model(datasets, experts=None, mtp_layers=None):
     """A Llama-like model in bfloat16, inside Megatron's DDP."""
     config = TransformerConfig(
         num_layers=2,
@@ -63,8 +63,8 @@ def build_model(dataset, experts=None, mtp_layers=None):
     model = GPTModel(
         config,
         layers,
-        vocab_size=-(-dataset.manifest.vocab_size // 128) * 128,
-        max_sequence_length=dataset.layout.pack_size,
+        vocab_size=-(-max(d.manifest.vocab_size for d in datasets) // 128) * 128,
+        max_sequence_length=max(d.layout.pack_size for d in datasets),
         position_embedding_type="rope",
         mtp_block_spec=mtp,
     )
@@ -98,8 +98,8 @@ def main(path, cp_size, global_batch, steps, experts=None, mtp_layers=None):
         dp_rank=parallel_state.get_data_parallel_rank(),
         dp_size=parallel_state.get_data_parallel_world_size(),
     ) as loader:
-        loader.dataset.require("te", cp_size)
-        model = build_model(loader.dataset, experts, mtp_layers)
+        loader.blend.require("te", cp_size)
+        model = build_model(loader.blend.datasets, experts, mtp_layers)
         adam = OptimizerConfig(lr=3e-4, bf16=True, params_dtype=torch.bfloat16)
         optimizer = get_megatron_optimizer(adam, [model])
         for step in itertools.islice(loader, steps):
@@ -113,7 +113,7 @@ def main(path, cp_size, global_batch, steps, experts=None, mtp_layers=None):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a small Megatron-Core GPT.")
-    parser.add_argument("path", help="a dataset built with --backend te")
+    parser.add_argument("path", help="a dataset built with --backend te, or a blend of such")
     parser.add_argument("--cp-size", type=int, default=1)
     parser.add_argument("--global-batch", type=int, default=8, help="packs in a step")
     parser.add_argument("--steps", type=int, default=20)

@@ -11,6 +11,7 @@ from thdpack.packing.blend_file import Entry, WrittenStage, is_blend, read_stage
 from thdpack.packing.cache import DEFAULT_CACHE_BYTES, CachedDataset
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError, printable
+from thdpack.packing.format.manifest import TokenizerRecord
 from thdpack.packing.storage import Location
 from thdpack.packing.tokenizer_identity import has_tokenizer
 
@@ -69,11 +70,6 @@ class Blend:
         if faults:
             raise ThdpackError("\n".join(dict.fromkeys(faults)))
 
-    def require_flat(self, who: str) -> None:
-        """As `Dataset.require_flat`, for every dataset."""
-        for dataset in self.datasets:
-            dataset.require_flat(who)
-
     def validation(self) -> dict[int, Dataset]:
         """The validation splits of the datasets that have one, by the dataset's number."""
         splits = enumerate(dataset.validation() for dataset in self.datasets)
@@ -82,7 +78,7 @@ class Blend:
     def to_dict(self) -> dict[str, Any]:
         """Plain values that open as this blend from any folder. URLs lose their credentials."""
         paths = [str(dataset.location.absolute()) for dataset in self.datasets]
-        stages = []
+        stages: list[dict[str, Any]] = []
         for stage in self.stages:
             numbers = stage.weights if stages else range(len(paths))  # so that they stay the same
             weights = {paths[number]: str(stage.weights.get(number, 0)) for number in numbers}
@@ -121,7 +117,7 @@ class Blend:
 
     def _check_tokenizers(self) -> None:
         """Refuse datasets whose ids mean different things. Each tokenizer is compared once."""
-        known = {}
+        known: dict[str, tuple[str, Dataset, TokenizerRecord]] = {}
         for name, dataset in zip(self.names, self.datasets, strict=True):
             if record := dataset.manifest.tokenizer:
                 known.setdefault(record.hash, (name, dataset, record))

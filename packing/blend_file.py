@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import posixpath
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -223,7 +224,7 @@ class _Reader:
             )
         return Entry(
             name=printable(redact(path) if isinstance(path, str) else str(typed)),
-            location=Location(beside(self._file, typed.url)) if self._file else typed,
+            location=_beside(self._file, typed) if self._file else typed,
             weight=weight / 100 if str(value).endswith("%") else weight,
             place=place,
         )
@@ -231,6 +232,16 @@ class _Reader:
     def _place(self, mapping: object, key: Any = None) -> str:
         line = f", line {mapping.lines.get(key, mapping.line)}" if type(mapping) is _Lined else ""
         return f"{self._file or 'The blend'}{line}{self._stage}"
+
+
+def _beside(file: Location, path: Location) -> Location:
+    """The path, counted from the file's folder. An object store does not know `.` and `..`."""
+    if file.is_local or not path.is_local or os.path.isabs(path.url):
+        return Location(beside(file, path.url))
+    url, mark, query = file.url.partition("?")
+    scheme, _, within = url.partition("://")
+    joined = posixpath.normpath(posixpath.join(posixpath.dirname(within), path.url))
+    return Location(f"{scheme}://{joined}{mark}{query}")
 
 
 def _number(value: object) -> Fraction | None:

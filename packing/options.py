@@ -5,9 +5,10 @@ checks the values that a command or a Python call gave, and `flags` adds the fla
 """
 
 import dataclasses
+import functools
 import numbers
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -63,7 +64,8 @@ def check_options(options: Any) -> None:
 
     Each word becomes its `Choice`, and each of NumPy's numbers a plain one, which JSON can store.
     """
-    for field, flag, kind in _declared(type(options)):
+    declaring: type = type(options)
+    for field, flag, kind in _declared(declaring):
         value = getattr(options, field.name)
         if value is None and field.default is None:
             continue
@@ -110,14 +112,17 @@ def _check_float(name: str, value: float, least: int, most: int | None) -> None:
         raise ThdpackError(f"{name} is {value!r}; give a number {wanted}.")
 
 
-def _declared(options: type) -> Iterator[tuple[dataclasses.Field[Any], _Flag, type]]:
+@functools.cache
+def _declared(options: type) -> list[tuple[dataclasses.Field[Any], _Flag, type]]:
     """Each option's field, flag and type. The type of `X | None` is X."""
+    declared = []
     for field in dataclasses.fields(options):
         if "flag" in field.metadata:
             kind = typing.get_origin(field.type) or field.type
             if type(None) in typing.get_args(field.type):
                 kind = typing.get_args(field.type)[0]
-            yield field, field.metadata["flag"], typing.cast(type, kind)
+            declared.append((field, field.metadata["flag"], typing.cast(type, kind)))
+    return declared
 
 
 def _click_option(field: dataclasses.Field[Any], flag: _Flag, kind: type) -> Any:

@@ -11,6 +11,7 @@ stream numpy has frozen; that of `Generator` may differ between releases.
 """
 
 import functools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -53,9 +54,23 @@ class Order:
     def window_packs(self) -> int:
         return self.global_batch * self.balance_window
 
-    def random(self, stream: int, epoch: int, number: int) -> np.random.RandomState:
-        key = (self.seed, stream, epoch, number)
-        return np.random.RandomState([word for part in key for word in divmod(part, 2**32)])
+
+class _Randomness(threading.local):
+    """A generator for each thread. Making one takes ten times as long as seeding it again."""
+
+    def __init__(self) -> None:
+        self._bits = np.random.MT19937(0)
+
+    def seeded(self, seed: int, stream: int, epoch: int, number: int) -> np.random.RandomState:
+        """It holds until this thread's next call."""
+        random = np.random.RandomState(self._bits)
+        random.seed(
+            [word for part in (seed, stream, epoch, number) for word in divmod(part, 2**32)]
+        )
+        return random
+
+
+_randomness = _Randomness()
 
 
 class Stream:
@@ -103,7 +118,7 @@ class Stream:
         """The shards in this epoch's order, and the bounds of each group of them, in packs."""
         shards = np.arange(len(self._shard_starts) - 1)
         if self._order.shuffle:
-            self._order.random(_SHARDS, epoch, 0).shuffle(shards)
+            _randomness.seeded(self._order.seed, _SHARDS, epoch, 0).shuffle(shards)
         sizes = np.diff(self._shard_starts)[shards]
         return shards, np.append((np.cumsum(sizes) - sizes)[:: self._group_shards], self._size)
 
@@ -111,7 +126,7 @@ class Stream:
         shards = self._shards_of(epoch, group)
         packs = np.concatenate([np.arange(*self._shard_starts[k : k + 2]) for k in shards])
         if self._order.shuffle:
-            self._order.random(_PACKS, epoch, group).shuffle(packs)
+            _randomness.seeded(self._order.seed, _PACKS, epoch, group).shuffle(packs)
         return packs
 
 
@@ -171,7 +186,9 @@ class Sampler:
             index = self._index[packs]
             costs = pack_cost(index["real_tokens"], index["attention_cost"])
             packs = packs[
-                group_steps(costs, order.global_batch, order.random(_STEPS, epoch, window))
+                group_steps(
+                    costs, order.global_batch, _randomness.seeded(order.seed, _STEPS, epoch, window)
+                )
             ]
         return packs
 

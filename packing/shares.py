@@ -129,7 +129,8 @@ class Shares:
         np.add.at(
             counts, ([e.step - steps.start + 1 for e in extras], [e.dataset for e in extras]), 1
         )
-        return before + counts.cumsum(axis=0)
+        counts[0] = before
+        return counts.cumsum(axis=0)
 
 
 @dataclass(eq=False, slots=True)

@@ -6,10 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from thdpack.packing.cache import CachedDataset
 from thdpack.packing.format.shard import Shard
+from thdpack.packing.pack import Pack
 from thdpack.packing.sampler import GROUP_SHARDS
 from thdpack.packing.schedule import Schedule
+from thdpack.packing.single_pack import read_single_pack
 
 STEPS_AHEAD = 8  # how early a blend's shards are opened
+FIRST_STEP_BYTES = 1 << 27  # with more to check, a blend's first step does not wait for its shards
+
+Place = tuple[int, int, int]  # a pack's dataset, its shard, and its number in the shard
 
 
 class OpenShards:
@@ -26,6 +31,7 @@ class OpenShards:
         self._held: dict[int, dict[int, Future[Shard]]] = {}  # by dataset and shard
         self._shards_of = functools.lru_cache(2 * STEPS_AHEAD)(schedule.shards)
         self._stage, self._unfetched, self._touched = 0, set(self._remote), False
+        self._steps_read = 0
 
     def fetch_indexes(self, datasets: Iterable[int]) -> None:
         """Download the indexes that these datasets still lack, several at once."""
@@ -33,16 +39,19 @@ class OpenShards:
             list(self._openers.map(CachedDataset.fetch_index, [self._datasets[n] for n in new]))
             self._unfetched -= new
 
-    def get(self, step: int, needed: Iterable[tuple[int, int]]) -> dict[tuple[int, int], Shard]:
-        """The shards that this step needs, by dataset and number. Those behind it are closed."""
+    def read(self, step: int, places: list[Place]) -> list[Pack]:
+        """Read packs of this step. Shards behind it are closed, and those ahead are opened."""
         upcoming, self._touched = self._upcoming(step), False
         self._close_others(step, upcoming)
-        openings = {key: self._open(*key, retry=True) for key in dict.fromkeys(needed)}
+        singles = {} if self._steps_read else self._read_singly(step, places)
+        needed = dict.fromkeys(place[:2] for place in places if place not in singles)
+        openings = {key: self._open(*key, retry=True) for key in needed}
         shards = {key: opening.result() for key, opening in openings.items()}
         for dataset, numbers in upcoming.items():
             for number in numbers:
                 self._open(dataset, number)
-        return shards
+        self._steps_read += 1
+        return [singles.get(place) or shards[place[:2]][place[2]] for place in places]
 
     def close(self) -> None:
         for dataset in self._datasets:
@@ -51,13 +60,27 @@ class OpenShards:
         self._openers.shutdown(cancel_futures=True)
         self._held = {}
 
+    def _read_singly(self, step: int, places: list[Place]) -> dict[Place, Pack]:
+        """The packs that can be had without their shards, if those would take long to check."""
+        datasets, shards = self._datasets, {place[:2] for place in places}
+        size = sum(datasets[dataset].manifest.shards[shard].bytes for dataset, shard in shards)
+        if self._schedule.in_opening(step) or size <= FIRST_STEP_BYTES:
+            return {}
+        packs = {
+            (n, shard, place): read_single_pack(
+                datasets[n], int(datasets[n].shard_starts[shard]) + place
+            )
+            for n, shard, place in places
+        }
+        return {place: pack for place, pack in packs.items() if pack}
+
     def _upcoming(self, step: int) -> dict[int, list[int]]:
         """The shards of this step and of those soon after it, by dataset."""
         schedule, upcoming = self._schedule, dict[int, list[int]]()
         if schedule.opening is not None and schedule.in_opening(step):
             epochs = self._stop and -(-self._stop // schedule.sampler.steps_per_epoch)
             return {schedule.opening: schedule.sampler.shards(step, epochs)}
-        stop = step + 1 + STEPS_AHEAD
+        stop = step + 1 + min(self._steps_read, STEPS_AHEAD)
         for later in range(step, min(stop, self._stop or stop)):
             for dataset, shards in self._shards_of(later).items():
                 if (own := upcoming.setdefault(dataset, shards)) is shards or own == shards:

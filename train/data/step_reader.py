@@ -13,7 +13,7 @@ from thdpack.packing.errors import check_number
 from thdpack.packing.sampler import Numbers
 from thdpack.packing.schedule import Schedule
 from thdpack.train.data.batch import Batch
-from thdpack.train.data.open_shards import OpenShards, require_cache
+from thdpack.train.data.open_shards import OpenShards, Place, require_cache
 
 JOINED_TOKENS = 1 << 15  # short packs are converted together, as many as fit the CPU's cache
 
@@ -86,14 +86,13 @@ class StepReader:
         return np.concatenate([self._datasets[n].index[packs[run]] for n, run in runs])
 
     def _batches(self, step: int, datasets: Numbers, numbers: Numbers) -> list[Batch]:
-        runs, wanted, places = _runs(datasets), [], []
+        runs, places = _runs(datasets), list[Place]()
         for dataset, run in runs:
             starts = self._datasets[dataset].shard_starts
             shard_numbers = starts.searchsorted(numbers[run], side="right") - 1
-            wanted += [(dataset, shard) for shard in shard_numbers.tolist()]
-            places += (numbers[run] - starts[shard_numbers]).tolist()
-        shards, batches = self._shards.get(step, wanted), []
-        packs = [shards[key][place] for key, place in zip(wanted, places, strict=True)]
+            within = numbers[run] - starts[shard_numbers]
+            places += zip(itertools.repeat(dataset), shard_numbers.tolist(), within.tolist())
+        packs, batches = self._shards.read(step, places), []
         for dataset, run in runs:
             together = max(1, JOINED_TOKENS // int(self._pack_sizes[dataset]))
             for start in range(run.start, run.stop, together):
