@@ -5,10 +5,8 @@ agree with the steps already taken, so the newest record holds for the whole run
 """
 
 import json
-import math
 import shlex
 from dataclasses import asdict, dataclass
-from fractions import Fraction
 from typing import Any, Self
 
 import msgspec
@@ -118,9 +116,7 @@ class RunRecord:
         return Schedule(blend, self.order)
 
     def _as_written(self, stage: RecordedStage) -> dict[str, Any]:
-        shares = {self.datasets[n].location: Fraction(text) for n, text in stage.weights.items()}
-        whole = math.lcm(*(share.denominator for share in shares.values()))
-        weights = {location: int(share * whole) for location, share in shares.items()}
+        weights = {self.datasets[n].location: share for n, share in stage.weights.items()}
         return {"steps": stage.steps, "global_batch": stage.global_batch, "datasets": weights}
 
 

@@ -79,6 +79,24 @@ def common_settings(options: TrainOptions, resolved: ResolvedOptions) -> dict[st
     return settings | _fingerprints("evaluation dataset", resolved.held_out.datasets)
 
 
+def needless_padding(dataset: Dataset, backend: str, cp_size: int) -> str | None:
+    """A warning with the cost of the data's alignment, if the backend is Magi, which needs none."""
+    totals, layout = dataset.manifest.totals, dataset.layout
+    if backend != "magi" or not totals.alignment_padding:
+        return None
+    remedy = (
+        f"Repack it, without tokenizing again:\n  {dataset.repack_command(backend, cp_size)}"
+        if layout.align == 1
+        else f"Unless you need --align {layout.align}, repack it for magi without that flag."
+    )
+    return (
+        f"magi needs no alignment, but {dataset.location} is aligned to {layout.alignment}. That "
+        f"padding takes {totals.alignment_padding / (totals.packs * layout.pack_size):.1%} of the "
+        f"packs; without it a step would hold {totals.alignment_padding / totals.real:.1%} more "
+        f"real tokens. {remedy}"
+    )
+
+
 def _fingerprints(kind: str, datasets: Sequence[Dataset]) -> dict[str, object]:
     names = [f"{kind} {n + 1}" for n in range(len(datasets))] if datasets[1:] else [f"the {kind}"]
     return {f"the number of {kind}s": len(datasets)} | {

@@ -5,7 +5,7 @@ Only manifests and tokenizers are read. This module does not import torch.
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from thdpack.packing.blend import Blend
@@ -13,9 +13,6 @@ from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.train.model.vocabulary import GO_ON, disagreement, tokens_of
 from thdpack.train.options import TrainOptions
-
-_MOST_NAMED = 5
-_KTO_FIELDS = {"label", "kto_tag"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,67 +90,6 @@ def find_held_out(
     )
 
 
-def data_warnings(
-    datasets: Sequence[Dataset], held_out: HeldOut, backend: str, cp_size: int
-) -> Iterator[str]:
-    """What the data holds that this run wastes or does not use."""
-    yield from first_of({d: needless_padding(d, backend, cp_size) for d in datasets})
-    yield from first_of({dataset: _unused_fields(dataset) for dataset in datasets})
-    yield from first_of({dataset: _rated_replies(dataset) for dataset in datasets})
-    if held_out.left_out:
-        yield (
-            f"{backend} at CP size {cp_size} cannot read the validation split of "
-            f"{_listed(held_out.left_out)}, which no step that is left trains on. It is not "
-            "evaluated on."
-        )
-
-
-def first_of(warnings: dict[Dataset, str | None]) -> Iterator[str]:
-    """Warnings of one kind as one: the first dataset's, and the names of the others."""
-    found = [(str(dataset.location), text) for dataset, text in warnings.items() if text]
-    if found:
-        others = [name for name, _ in found[1:]]
-        yield found[0][1] + (f"\nThe like holds for {_listed(others)}." if others else "")
-
-
-def needless_padding(dataset: Dataset, backend: str, cp_size: int) -> str | None:
-    """A warning with the cost of the data's alignment, if the backend is Magi, which needs none."""
-    totals, layout = dataset.manifest.totals, dataset.layout
-    if backend != "magi" or not totals.alignment_padding:
-        return None
-    remedy = (
-        f"Repack it, without tokenizing again:\n  {dataset.repack_command(backend, cp_size)}"
-        if layout.align == 1
-        else f"Unless you need --align {layout.align}, repack it for magi without that flag."
-    )
-    return (
-        f"magi needs no alignment, but {dataset.location} is aligned to {layout.alignment}. That "
-        f"padding takes {totals.alignment_padding / (totals.packs * layout.pack_size):.1%} of the "
-        f"packs; without it a step would hold {totals.alignment_padding / totals.real:.1%} more "
-        f"real tokens. {remedy}"
-    )
-
-
-def _unused_fields(dataset: Dataset) -> str | None:
-    extras = dataset.manifest.extras
-    if not (names := [*extras.document_fields, *extras.token_fields]):
-        return None
-    return (
-        f"{dataset.location} has kept fields, which `thdpack train` does not use: "
-        f"{', '.join(names)}. A loop of your own finds them in each batch."
-    )
-
-
-def _rated_replies(dataset: Dataset) -> str | None:
-    names = _KTO_FIELDS.intersection(dataset.manifest.extras.document_fields)
-    if not names or all(source.kind in ("text", "tokens") for source in dataset.manifest.sources):
-        return None
-    return (
-        f"The replies in {dataset.location} are rated by `{min(names)}`, and this run learns to "
-        "imitate the undesirable ones too. To leave those out, build without --keep-fields."
-    )
-
-
 def _pairs(dataset: Dataset) -> str | None:
     if not dataset.manifest.extras.groups:
         return None
@@ -188,8 +124,3 @@ def _check_same_tokens(held_out: Blend, trained: Blend) -> None:
             f"training data with another ({ours[1].name}): {difference}. Build both with the same "
             f"--tokenizer. {GO_ON}"
         )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -1,5 +1,6 @@
 """One rank's training run: set it up, take the steps, and export the model."""
 
+import copy
 import math
 import signal
 import time
@@ -17,21 +18,21 @@ from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.run_record import RunRecord, show_command
 from thdpack.packing.storage import Location
-from thdpack.train import resuming, run_data, train_step
+from thdpack.train import resuming, train_step
 from thdpack.train.checkpoint.export import export_model
 from thdpack.train.checkpoint.run_folder import RunFolder, RunState
 from thdpack.train.checkpoint.sharded import find_checkpoint, load_checkpoint, save_checkpoint
 from thdpack.train.context_parallel import ContextParallel
 from thdpack.train.data.loader import Loader, Step
+from thdpack.train.data_checks import check_against_model, data_warnings
 from thdpack.train.distributed.agreement import check_same_settings, check_shared_out
 from thdpack.train.distributed.launch import handle_signal
 from thdpack.train.distributed.mesh import barrier, device_of, join_ranks, make_mesh
 from thdpack.train.evaluation import evaluate
 from thdpack.train.metrics import Reporter, Sources, StepMetrics, TrainResult
-from thdpack.train.model import initialization, overrides, support, weights
-from thdpack.train.model.companions import Companions, find_companions
+from thdpack.train.model import initialization, support, weights
+from thdpack.train.model.companions import Companions
 from thdpack.train.model.packed_model import LocalPack, PackedModel
-from thdpack.train.model.vocabulary import check_tokenizer
 from thdpack.train.optimizer import AdamW
 from thdpack.train.options import AverageBy, Precision, TrainOptions
 from thdpack.train.prefetch import Prefetcher
@@ -81,6 +82,8 @@ class Trainer:
         self.step = resumed.step if resumed else 0  # the number of steps taken so far
         if resumed:
             self.loader.load_state_dict(resumed.loader)
+        for text in data_warnings(resolved, self.loader.schedule, self.step):
+            self.reporter.warn(text)
         blend = resolved.blend
         self.sources = Sources(blend.names, blend.datasets, is_dataset=blend.is_dataset)
 
@@ -158,7 +161,7 @@ class Trainer:
     def _empty_model(self) -> PackedModel:
         """The model on the meta device, without weights, and bound to its attention backend."""
         options = self.options
-        causal_lm = support.empty_model(self.config)
+        causal_lm = support.empty_model(copy.deepcopy(self.config))  # which changes its dtype
         context_parallel = ContextParallel(
             self.resolved.backend,
             self.mesh.get_group("cp"),
@@ -177,28 +180,11 @@ class Trainer:
             by_document=options.average_by == AverageBy.DOCUMENT,
         )
         if dist.get_rank() == 0:
-            self._check_data(model)
+            warn = self.reporter.warn
+            self.companions = check_against_model(options, self.resolved, model, self.step, warn)
         barrier(self.device)
         context_parallel.start(self.reporter.note)
         return model
-
-    def _check_data(self, model: PackedModel) -> None:
-        """Refuse data whose ids or lengths do not suit the model, or the model on this backend."""
-        options, warn = self.options, self.reporter.warn
-        resolved, config = self.resolved, model.causal_lm.config
-        trained = run_data.datasets_after(resolved.blend, self.step)
-        for text in run_data.data_warnings(
-            trained, resolved.held_out, resolved.backend, resolved.cp_size
-        ):
-            warn(text)
-        datasets = [*trained, *resolved.held_out.datasets]
-        for dataset in datasets:
-            model.context_parallel.check(dataset)
-        for text in run_data.first_of({d: support.check_fits(config, d) for d in datasets}):
-            warn(text)
-        self.companions = find_companions(options.model, warn)
-        if self.companions is not None:
-            check_tokenizer(self.companions, datasets, warn, allow=options.allow_other_tokenizer)
 
     def _describe(self) -> str:
         model, mesh = self.model, self.mesh
@@ -300,7 +286,7 @@ class Trainer:
             loader=loader,
             architecture=self.architecture,
             overrides=self.overrides,
-            config=overrides.settings_of(self.config),
+            config=self.config.to_json_string(use_diff=False),
         )
 
     def _save(self, prefetcher: Prefetcher) -> Path | None:

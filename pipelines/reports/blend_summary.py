@@ -30,10 +30,10 @@ def summarize_blend(schedule: Schedule, steps: int | None) -> Summary:
     steps = steps or schedule.steps_per_epoch
     edges = [*(min(start, steps) for start in schedule.starts), steps]
     taken = [schedule.taken(edge).tolist() for edge in edges]
-    stages = []
+    stages: list[Summary] = []
     for number, stage in enumerate(blend.stages):
         before, after = taken[number : number + 2]
-        datasets = [
+        datasets: list[Summary] = [
             {"name": blend.names[n], "weight": float(weight)}
             | _taken(blend.datasets[n], after[n] - before[n])
             | {"epochs_so_far": after[n] / len(blend.datasets[n])}

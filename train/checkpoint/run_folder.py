@@ -36,8 +36,9 @@ class RunState:
     loader: dict[str, Any]
     architecture: str  # a hash of the parameters' names and shapes
     overrides: dict[str, Any] = field(default_factory=dict)  # --model-config, of all resumes
-    config: dict[str, Any] | None = None  # the model's, with those; earlier releases saved none
-    steps: int | None = None  # of the whole run, as it was then asked for; the same
+    # Earlier releases did not save these two.
+    config: str | None = None  # the model's whole configuration with those, as JSON
+    steps: int | None = None  # of the whole run, as it was then asked for
 
 
 class RunFolder:

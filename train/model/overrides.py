@@ -105,19 +105,13 @@ def describe(overrides: Overrides) -> str:
     return " ".join(f"--model-config {key}={_text(value)}" for key, value in overrides.items())
 
 
-def settings_of(config: Any) -> dict[str, Any]:
-    """A whole configuration as JSON, for a checkpoint."""
-    content = json.loads(config.to_json_string(use_diff=False))
-    return {key: value for key, value in content.items() if key not in _NOT_SETTINGS}
-
-
-def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """Each setting that differs between two results of `settings_of`, in words."""
-    old, new = dict(_leaves(before)), dict(_leaves(after))
+def differences(before: str, after: str) -> list[str]:
+    """Each setting that differs between two configurations in JSON, in words."""
+    old, new = (dict(_leaves(json.loads(text))) for text in (before, after))
     return [
         f"{key} from {_text(old.get(key))} to {_text(new.get(key))}"
         for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and _name(key) not in _NOT_SETTINGS
+        if old.get(key) != new.get(key) and _NOT_SETTINGS.isdisjoint(key.split("."))
     ]
 
 

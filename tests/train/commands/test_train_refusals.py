@@ -11,7 +11,7 @@ from plain_training import random_documents, save_model, tiny_config
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.train.model.attention import WINDOW, packed_attention
-from thdpack.train.run_data import needless_padding
+from thdpack.train.preflight import needless_padding
 
 
 @pytest.fixture(scope="module")

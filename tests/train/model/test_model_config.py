@@ -81,7 +81,7 @@ def test_a_resume_may_change_it_and_keeps_what_it_does_not_name(dataset, llama, 
     by_hand = edited(llama, tmp_path / "by-hand", lambda content: content.update(LONGER))
     expected = reference(replace(settings, steps=3, model=by_hand), DOCUMENTS)[0]
     assert_same_steps(second + third, expected[1:])
-    assert RunFolder(out).read(3)[0].config.items() >= LONGER.items()
+    assert json.loads(RunFolder(out).read(3)[0].config).items() >= LONGER.items()
 
     run(replace(settings, steps=4, model_config={"rope_scaling": None}))
     saved = AutoConfig.from_pretrained(out)
