@@ -41,7 +41,8 @@ def packed_attention(
         )
     check_arguments(module, attention_mask, arguments)
     out = local_batch.attend(
-        *(x.squeeze(0).transpose(0, 1) for x in (query, key, value)),
+        # In this order the gradients get the strides that a compiled graph expects, with no copy.
+        *(x.transpose(1, 2).squeeze(0) for x in (query, key, value)),
         scale=arguments.get("scaling"),
         window=getattr(module, WINDOW),
         softcap=arguments.get("softcap"),
