@@ -98,6 +98,7 @@ def command(sources: tuple[str, ...], as_json: bool, **options: Any) -> None:
     \b
     Examples:
       thdpack plan packed --pack-size 32768 65536 --backend te magi --cp-size 8 16
+      thdpack plan packed --pack-size 32768 --share-prefixes
       thdpack plan --lengths lengths.json --pack-size 32768 --cp-size 16 --json
     """
     from thdpack.pipelines.driver.compare_layouts import compare_layouts

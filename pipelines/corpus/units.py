@@ -14,7 +14,8 @@ from thdpack.pipelines.corpus.spill import DocumentTable
 def number_units(table: DocumentTable) -> Ints:
     """Each document's unit, from 0. Without groups, that is its own number."""
     firsts = first_members(table)
-    return (np.cumsum(firsts == np.arange(len(table))) - 1)[firsts]
+    numbers: Ints = np.cumsum(firsts == np.arange(len(table))) - 1
+    return numbers[firsts]
 
 
 def plan_whole(table: DocumentTable, layout: Layout, seed: int) -> Plan:

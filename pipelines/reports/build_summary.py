@@ -42,7 +42,7 @@ def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
     if totals.shared:
         yield f"  Trees      {describe_sharing(totals.real, totals.shared)}"
     elif manifest.settings.get("share_prefixes"):
-        yield "  Trees      none: no documents in a pack begin alike"
+        yield "  Trees      none: too few documents begin alike, so all are stored whole"
     if extras := describe_extras(asdict(manifest.extras)):
         yield f"  Extras     {extras}"
     counts = {"read": ledger.read, "kept": ledger.kept, "split": ledger.split}

@@ -5,7 +5,7 @@ which is where they share least, and so again for each branch that is still too 
 the deepest trunk up, the planner fills the room that a pack has after the trunk with branches. So
 branches that share only the trunk meet by their sizes and at random, and not in order of their ids.
 
-Sizes here allow a position for a fork at every branch, so folding never needs more.
+Sizes here allow a position wherever there may be a fork, so folding never needs more.
 """
 
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ class _Cutter:
     ) -> None:
         self._common, self._pack_size = common, pack_size
         self._most_tokens = most_document_tokens(pack_size)
-        self._saved = np.maximum(common - 1, 0)
+        self._saved = common - ((common > 0) & (common < positions))  # a duplicate has no fork
         self._running_positions = running_sum(positions - self._saved)
         self._running_tokens = running_sum(tokens)
         self._keys = random_keys(len(positions), seed)

@@ -5,9 +5,10 @@ them. A unit costs a pack only what it does not share with the documents there.
 """
 
 import heapq
-from bisect import bisect_left, insort
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Loads:
     tokens: Ints  # of its documents
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Pack:
     documents: list[int]  # ascending
     positions: int
@@ -46,69 +47,84 @@ class Emptier:
         self._lengths, self._common, self._unit = lengths, common, unit
         self._family = np.cumsum(common == 0)
         self._pack, self._loads, self._layout = pack.copy(), loads, layout
+        self._alignment, self._most_tokens = (
+            layout.alignment,
+            most_document_tokens(layout.pack_size),
+        )
+        self._most_slots = layout.document_limit or layout.pack_size
         self._by_pack = np.argsort(pack, kind="stable")
         self._offsets = running_sum(np.bincount(pack))
-        self._changed: dict[int, _Pack | None] = {}  # None once it is emptied
-        self._queue = sorted((used, n) for n, used in enumerate(loads.positions.tolist()))
+        self._changed: dict[int, _Pack] = {}
+        self._left = set(range(len(loads.positions)))
+        # Heaps of (positions, pack): those to empty, and those to fill.
+        self._sources = sorted((used, n) for n, used in enumerate(loads.positions.tolist()))
+        self._targets = self._sources.copy()
 
     def run(self, fewest: int) -> Ints:
         """Each document's pack, once no more can be emptied or only `fewest` are left."""
-        packs, failures = len(self._queue), 0
-        for _, number in list(self._queue):
-            if packs <= fewest or failures > _MOST_FAILURES:
+        failures = 0
+        while len(self._left) > fewest and failures <= _MOST_FAILURES:
+            if (source := self._pop_emptiest(self._sources)) is None:
                 break
-            if self._empty(number):
-                packs, failures = packs - 1, failures - 1
-            else:
-                failures += 1
+            failures += -1 if self._empty(source) else 1
         return self._pack
 
-    def _empty(self, number: int) -> bool:
-        source = self._get(number)
-        assert source is not None
+    def _empty(self, source: int) -> bool:
+        """Move all of a pack's units to others, or none."""
         units: dict[int, list[int]] = {}
-        for document in source.documents:
+        for document in self._copy_of(source).documents:
             units.setdefault(int(self._unit[document]), []).append(document)
-        trial: dict[int, _Pack | None] = {number: None}
-        popped, target = list[tuple[int, int]](), number
+        trial: dict[int, _Pack] = {}  # copies of the packs that were tried
+        moves: dict[int, list[int]] = {source: []}  # the documents that each has taken
+        roomiest, last = list[int](), source
         for members in units.values():
-            for target in self._candidates(target, members[0], trial, popped):  # noqa: B020
-                pack = trial[target] if target in trial else self._get(target)
-                if pack and (filled := self._with(pack, members)):
-                    trial[target] = filled
+            for target in chain([last], self._related(members[0]), self._roomiest(roomiest, moves)):
+                if target not in trial:
+                    trial[target] = self._copy_of(target)
+                if target != source and self._add(trial[target], members):
+                    moves.setdefault(last := target, []).extend(members)
                     break
             else:
-                for entry in popped:
-                    heapq.heappush(self._queue, entry)
-                return False
-        self._changed |= trial
-        for target in {*trial, *(target for _, target in popped)}:
-            if pack := self._get(target):
-                heapq.heappush(self._queue, (pack.positions, target))
-                self._pack[pack.documents] = target
-        return True
+                moves = {}
+                break
+        if moves:
+            self._left.remove(source)
+        for target, documents in moves.items():
+            self._changed[target], self._pack[documents] = trial[target], target
+        for target in roomiest:
+            heapq.heappush(self._targets, (self._positions(target), target))
+        return bool(moves)
 
-    def _candidates(
-        self,
-        last: int,
-        document: int,
-        trial: dict[int, "_Pack | None"],
-        popped: list[tuple[int, int]],
-    ) -> Iterator[int]:
-        """The packs to try: the last one, those that have the same trunk, and the roomiest."""
-        yield last
+    def _related(self, document: int) -> Iterator[int]:
+        """The packs of a document's neighbours in its family, which hold much of its prefix."""
         near = slice(max(0, document - _NEIGHBOURS), document + _NEIGHBOURS + 1)
         related = self._pack[near][self._family[near] == self._family[document]]
         yield from dict.fromkeys(related.tolist())
-        while self._queue and sum(target not in trial for _, target in popped) < _ROOMIEST:
-            used, target = heapq.heappop(self._queue)
-            if (pack := self._get(target)) and pack.positions == used:  # else the entry is stale
-                popped.append((used, target))
-        yield from (target for _, target in popped)
 
-    def _get(self, number: int) -> _Pack | None:
-        if number in self._changed:
-            return self._changed[number]
+    def _roomiest(self, popped: list[int], used: Container[int]) -> Iterator[int]:
+        """The packs in `popped`, which grows until a few of them are not yet `used`."""
+        while sum(target not in used for target in popped) < _ROOMIEST:
+            if (target := self._pop_emptiest(self._targets)) is None:
+                break
+            popped.append(target)
+        yield from popped
+
+    def _pop_emptiest(self, heap: list[tuple[int, int]]) -> int | None:
+        while heap:
+            positions, number = heapq.heappop(heap)
+            if number in self._left:
+                if positions == self._positions(number):
+                    return number
+                heapq.heappush(heap, (self._positions(number), number))  # it has grown
+        return None
+
+    def _positions(self, number: int) -> int:
+        changed = self._changed.get(number)
+        return changed.positions if changed else int(self._loads.positions[number])
+
+    def _copy_of(self, number: int) -> _Pack:
+        if changed := self._changed.get(number):
+            return replace(changed, documents=changed.documents.copy())
         return _Pack(
             documents=self._by_pack[self._offsets[number] : self._offsets[number + 1]].tolist(),
             positions=int(self._loads.positions[number]),
@@ -116,24 +132,24 @@ class Emptier:
             tokens=int(self._loads.tokens[number]),
         )
 
-    def _with(self, pack: _Pack, members: list[int]) -> _Pack | None:
-        """The pack with these documents too, if they are sure to fit."""
-        layout, pack = self._layout, replace(pack, documents=pack.documents.copy())
+    def _add(self, pack: _Pack, members: list[int]) -> bool:
+        """Add these documents to the pack, if they are sure to fit."""
         positions, slots, tokens = pack.positions, pack.slots, pack.tokens
         for document in members:
             at, length = bisect_left(pack.documents, document), int(self._lengths[document])
             beside = pack.documents[max(0, at - 1) : at + 1]
             shared = max(self._common_prefix(*sorted((document, other))) for other in beside)
             added = length - shared + (0 < shared < length)
-            positions += -(-added // layout.alignment) * layout.alignment
+            positions += -(-added // self._alignment) * self._alignment
             slots, tokens = slots + (not shared), tokens + length
-            insort(pack.documents, document)
-        fits = (
-            positions <= layout.pack_size
-            and slots <= (layout.document_limit or slots)
-            and tokens <= most_document_tokens(layout.pack_size)
-        )
-        return replace(pack, positions=positions, slots=slots, tokens=tokens) if fits else None
+            pack.documents.insert(at, document)
+        too_many = slots > self._most_slots or tokens > self._most_tokens
+        if too_many or positions > self._layout.pack_size:
+            for document in members:
+                del pack.documents[bisect_left(pack.documents, document)]
+            return False
+        pack.positions, pack.slots, pack.tokens = positions, slots, tokens
+        return True
 
     def _common_prefix(self, first: int, last: int) -> int:
         if self._family[first] != self._family[last]:

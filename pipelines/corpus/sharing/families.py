@@ -34,6 +34,8 @@ from thdpack.pipelines.corpus.units import (
     sum_by,
 )
 
+_LEAST_SAVING = 0.005  # of a partition's tokens
+
 
 @dataclass(frozen=True, kw_only=True)
 class Families:
@@ -65,7 +67,9 @@ def plan_shared(
 ) -> tuple[Plan, Ints]:
     """The plan, and in its order what each document shares with the one before."""
     families = _find_families(reader, table)
-    if families is None or not families.common.any():
+    # Trees take longer to write and not every trainer takes them, so chance alone makes none.
+    least = 0 if table["group_size"].any() else _LEAST_SAVING * table["length"].sum(dtype=np.int64)
+    if families is None or families.common.sum() <= least:
         return plan_whole(table, layout, seed), np.zeros(len(table), dtype=np.int64)
     bound = _lower_bound(families, layout)
     pack, method = _plan_trees(families, layout, seed)
@@ -104,7 +108,8 @@ def _find_families(reader: TokenReader, table: DocumentTable) -> Families | None
 def slot_lengths(lengths: Ints, shared: Ints) -> Ints:
     """The positions that each slot fills, for documents in a plan's order."""
     edges = np.append(np.flatnonzero(shared == 0), len(shared))
-    return np.diff(running_sum(added_positions(lengths, shared))[edges])
+    filled: Ints = np.diff(running_sum(added_positions(lengths, shared))[edges])
+    return filled
 
 
 def _within_a_prompt(common: Ints, unit: Ints) -> NDArray[np.bool_]:

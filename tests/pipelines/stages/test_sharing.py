@@ -51,8 +51,9 @@ def test_trees_hold_the_documents_of_a_mixture_in_fewer_packs(tmp_path, cli):
     )
 
 
-def test_data_with_nothing_in_common_gives_the_same_shards(tmp_path, cli):
-    source = write_texts(tmp_path / "a.jsonl", texts(300, tag="The same "))
+@pytest.mark.parametrize("by_chance", [[], ["Subscribe to our newsletter"] * 2])
+def test_data_with_nothing_in_common_gives_the_same_shards(tmp_path, cli, by_chance):
+    source = write_texts(tmp_path / "a.jsonl", texts(300, tag="The same ") + by_chance)
     build(source, tmp_path / "whole", pack_size=512)
     assert build(source, tmp_path / "trees", **SHARE).manifest.format_version == 1
     assert built.shard_bytes(tmp_path / "trees") == built.shard_bytes(tmp_path / "whole")
