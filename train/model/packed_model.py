@@ -66,7 +66,7 @@ class PackedModel(torch.nn.Module):
         self.compiled, self.by_document = compiled, by_document
         # The compiled loss keeps no float32 logits, and larger chunks add to the head's gradient
         # less often.
-        self._loss_chunk = loss_chunk or (8192 if compiled else 2048)
+        self._loss_chunk = loss_chunk or (4096 if compiled else 2048)
         self._flops = FlopCounter.of(causal_lm, needs_of(causal_lm))
         self._head_modules = head_modules(causal_lm)
 
