@@ -121,7 +121,7 @@ class TrainOptions:
         "Compile the layers and the loss. [default: on a GPU]", names=("--compile/--no-compile",)
     )
     loss_chunk: int | None = option(
-        "Tokens whose logits are in memory at one time. [default: 8192 if compiled, else 2048]",
+        "Tokens whose logits are in memory at one time. [default: 4096 if compiled, else 2048]",
         least=1,
         metavar="TOKENS",
     )
