@@ -18,11 +18,12 @@ from thdpack.pipelines.options import DatasetOptions, RunOptions, SourceOptions,
 
 OPTIONS = """tokenizer overlong seed format text_field messages_field prompt_field completion_field
 chat_template targets on_error tokens validation config split revision streaming pad_id shard_tokens
-partition_documents workers executor ray_address scratch quiet"""
+partition_documents workers executor ray_address scratch quiet share_prefixes keep_fields
+min_length max_length deduplicate"""
 CHOICES = {
     "overlong": "split truncate drop error",
     "format": "text tokens chat pairs alpaca",
-    "targets": "assistant last all",
+    "targets": "assistant last all each",
     "on_error": "fail skip",
     "executor": "local ray",
 }
@@ -36,41 +37,45 @@ PARAMETERS = {
     "balance_window=1 prefetch=2 pin_memory=False cache_dir=None "
     "cache_bytes=8589934592",
     "bind": "model context_parallel",
+    "log_probs": "model local hidden=None chunk_tokens=2048",
     "te_rows": "cu_seqlens_padded cp_size cp_rank",
 }
 MEMBERS = {
-    "Dataset": "index require serves validation __len__ __getitem__",
+    "Dataset": "index require require_flat serves validation __len__ __getitem__",
     "Pack": "input_ids loss_mask cu_seqlens cu_seqlens_padded origins max_seqlen "
-    "labels position_ids real_mask",
-    "LayoutCost": "layout totals ledger lower_bound slowest_rank_factor",
+    "labels position_ids real_mask documents",
+    "LayoutCost": "layout totals ledger lower_bound slowest_rank_factor unshared shareable",
     "Loader": "state_dict load_state_dict close __iter__ __enter__",
-    "Step": "number epoch batches rows real_tokens target_tokens",
+    "Step": "number epoch batches rows real_tokens target_tokens stage packs",
     "Batch": "input_ids labels position_ids real_mask cu_seqlens cu_seqlens_padded "
-    "max_seqlen pack to",
+    "max_seqlen pack to dataset sources weights segment_ends segment_parent document_counts "
+    "groups members document_fields token_fields targets",
     "ContextParallel": "split check start",
     "LocalBatch": "input_ids position_ids labels real_mask real_indices target_indices positions "
-    "batch group attend model_inputs",
+    "batch group attend model_inputs weights",
+    "LogProbs": "documents targets",
     "ThdpackError": "",
 }
 FLAGS = {
     "build": "out pack-size backend cp-size align max-documents tokenizer overlong seed format "
     "text-field messages-field prompt-field completion-field chat-template targets "
     "on-error tokens validation config split revision streaming workers executor "
-    "ray-address scratch partition-documents quiet pad-id shard-tokens overwrite",
+    "ray-address scratch partition-documents quiet pad-id shard-tokens overwrite "
+    "share-prefixes keep-fields min-length max-length deduplicate",
     "plan": "lengths pack-size backend cp-size dp-size global-batch json align max-documents "
     "tokenizer overlong seed format text-field messages-field prompt-field "
     "completion-field chat-template targets on-error tokens validation config split "
     "revision streaming workers executor ray-address scratch partition-documents "
-    "quiet",
-    "inspect": "json html",
-    "show": "ids brief ranks cp-size",
+    "quiet share-prefixes min-length max-length deduplicate",
+    "inspect": "json html global-batch steps",
+    "show": "ids brief ranks cp-size step json lines config seed global-batch balance-window",
     "verify": "",
     "train": "model backend backend-option cp-size nproc device dtype activation-checkpointing "
     "loss-chunk steps epochs global-batch seed balance-window cache-dir cache-bytes "
     "lr schedule warmup-steps min-lr-ratio weight-decay clip-norm router-loss-coef "
     "out resume save-every keep-checkpoints eval eval-every eval-steps metrics "
-    "tensorboard quiet",
-    "doctor": "model self-test backend cp-size backend-option timeout",
+    "tensorboard quiet model-config eval-first average-by decay-steps",
+    "doctor": "model self-test backend cp-size backend-option timeout trees",
 }
 
 
