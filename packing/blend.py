@@ -75,18 +75,6 @@ class Blend:
         splits = enumerate(dataset.validation() for dataset in self.datasets)
         return {number: split for number, split in splits if split is not None}
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain values that open as this blend from any folder. URLs lose their credentials."""
-        paths = [str(dataset.location.absolute()) for dataset in self.datasets]
-        stages: list[dict[str, Any]] = []
-        for stage in self.stages:
-            numbers = stage.weights if stages else range(len(paths))  # so that they stay the same
-            weights = {paths[number]: str(stage.weights.get(number, 0)) for number in numbers}
-            stages.append(
-                {"steps": stage.steps, "global_batch": stage.global_batch, "datasets": weights}
-            )
-        return {"stages": stages}
-
     def _open(self, entries: list[Entry]) -> dict[Location, int]:
         """Open and list the datasets. Returns the number of the one at each location."""
 
@@ -117,7 +105,7 @@ class Blend:
 
     def _check_tokenizers(self) -> None:
         """Refuse datasets whose ids mean different things. Each tokenizer is compared once."""
-        known: dict[str, tuple[str, Dataset, TokenizerRecord]] = {}
+        known: dict[str, tuple[str, CachedDataset, TokenizerRecord]] = {}
         for name, dataset in zip(self.names, self.datasets, strict=True):
             if record := dataset.manifest.tokenizer:
                 known.setdefault(record.hash, (name, dataset, record))

@@ -96,9 +96,9 @@ class Stream:
         groups = self._groups(places)
         return [k for epoch, group, *_ in groups for k in self._shards_of(epoch, group).tolist()]
 
-    def end_of_group(self, place: int) -> int:
-        """The first place after this one's group."""
-        return next(self._groups(range(place, place + 1)))[-1]
+    def group_of(self, place: int) -> range:
+        """The places of this one's group."""
+        return range(*next(self._groups(range(place, place + 1)))[2:])
 
     def _groups(self, places: range) -> Iterator[tuple[int, int, int, int]]:
         """Each group that these places lie in: its epoch, its number, its start and its stop."""
@@ -143,6 +143,7 @@ class Sampler:
         self.steps_per_epoch = -(-self._size // order.global_batch)
         self._stream = Stream(shard_starts, order, GROUP_SHARDS)
         self._window = functools.lru_cache(1)(self._make_window)
+        self._shards: tuple[range, int | None, list[int]] = range(0), None, []  # the last answer
 
     def packs(self, step: int) -> Numbers:
         """The numbers of the packs in this step, over all ranks."""
@@ -153,9 +154,15 @@ class Sampler:
     def shards(self, step: int, epochs: int | None) -> list[int]:
         """The shards to hold open: those of this step's window, and the next group of shards."""
         places = self._places(*self._locate(step)[:2])
-        stop = self._stream.end_of_group(places[-1])
-        goes_on = epochs is None or stop < epochs * self._size
-        return self._stream.shards(range(places.start, stop + goes_on))
+        group, known_epochs, shards = self._shards
+        if places.start in group and places[-1] in group and epochs == known_epochs:
+            return shards
+        group = self._stream.group_of(places[-1])
+        goes_on = epochs is None or group.stop < epochs * self._size
+        shards = self._stream.shards(range(places.start, group.stop + goes_on))
+        if places.start in group:
+            self._shards = group, epochs, shards
+        return shards
 
     def position(self, steps: int) -> int:
         """The number of packs in the first `steps` steps."""

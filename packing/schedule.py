@@ -53,6 +53,7 @@ class Schedule:
         self.global_batches = [stage.global_batch or order.global_batch for stage in stages]
         self.steps = stages[-1].steps and self.starts[-1] + stages[-1].steps
         self.spans = self._join_stages()
+        self._span_starts = [span.start for span in self.spans]
         self._sizes = np.array([len(dataset) for dataset in blend.datasets])
         for number in {number for stage in stages for number in stage.weights}:
             if not self._sizes[number]:
@@ -106,7 +107,7 @@ class Schedule:
         """For each pack of this step, over all ranks: its dataset, and its number in that."""
         if self.in_opening(step):
             packs = self.sampler.packs(step)
-            return np.full_like(packs, self.opening), packs
+            return np.array([self.opening] * len(packs)), packs
         runs = self._runs(step)
         return (
             np.repeat([dataset for dataset, _ in runs], [len(run) for _, run in runs]),
@@ -150,7 +151,7 @@ class Schedule:
         return -(-packs // self.global_batches[-1])
 
     def _span_at(self, step: int) -> int:
-        return bisect.bisect_right(self.spans, step, key=lambda span: span.start) - 1
+        return bisect.bisect_right(self._span_starts, step) - 1
 
     def _taken(self, span: int, steps: int) -> Numbers:
         """As `taken`, for a number of steps that ends in this span or at either of its ends."""

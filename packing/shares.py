@@ -7,8 +7,8 @@ scheduling problem, and earliest deadline first (EDF) always solves it.
 
 1. What EDF has done after any number of steps is computed directly, at every `BLOCK` steps.
 2. The extras between two such points are dealt to the steps again, by bipartite matching. They stay
-   in their windows, and a step takes two of one dataset only if there is no other way. They also
-   pay back what earlier stages rounded away, where they can.
+   in their windows, and a step takes two of one dataset only if the block allows no other way. They
+   also pay back what earlier stages rounded away, where they can.
 3. That is done once more between the blocks' middles, which frees the steps at their ends.
 
 No result depends on where the stage ends, or on floating-point rounding. Saved states depend on
@@ -72,6 +72,19 @@ class Shares:
         rate, due = self._rates[dataset], extra * self._unit - debt
         return range(due // rate, -(-(due + self._unit) // rate))
 
+    def _deadline(self, dataset: int, extra: int) -> tuple[int, int]:
+        """The end of an extra's window, and then the tie-break of the PD² scheduling algorithm.
+
+        That favours the extra which, if it came last, would delay the dataset's next ones longest.
+        """
+        rate, unit, stop = self._rates[dataset], self._unit, self._window(dataset, extra).stop
+        if self._window(dataset, extra + 1).start == stop:
+            return stop, 0
+        if 2 * rate < unit:
+            return stop, -1
+        steps_without = -(-stop * (unit - rate) // unit)
+        return stop, -steps_without * unit // (unit - rate)
+
     def _find_by_deadline(self, steps: int) -> Counts:
         """The extras that EDF has placed after so many steps.
 
@@ -83,8 +96,8 @@ class Shares:
             due, accrued = divmod(rate * steps, self._unit)
             counts[dataset] = due
             if accrued:
-                window = self._window(dataset, due)
-                waiting.append((window.start, accrued, window.stop, dataset))
+                start = self._window(dataset, due).start
+                waiting.append((start, accrued, self._deadline(dataset, due), dataset))
         if not waiting:
             return counts
         waiting.sort()

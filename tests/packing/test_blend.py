@@ -55,7 +55,6 @@ def test_a_file_is_read_as_written_with_paths_from_its_folder(folder, name, text
     blend = Blend(folder / name)
     assert (blend.stages, blend.names) == (STAGES, ["web", "010", "long"])
     assert [int(dataset[0].input_ids[0]) for dataset in blend.datasets] == [1, 2, 3]
-    assert Blend(blend.to_dict()).stages == STAGES
 
 
 def test_a_dict_takes_paths_open_datasets_and_numpys_numbers(folder):

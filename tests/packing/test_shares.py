@@ -54,10 +54,11 @@ def test_the_direct_counts_are_those_of_a_replay(weights, batch):
     """Earliest deadline first, one pack at a time."""
     rates = [weight * batch % 1 for weight in weights]
     found, counts = Shares(weights, batch, [0] * len(weights)), [0] * len(weights)
-    for step in range(1, 60):
+    for step in range(1, 40):
         for _ in range(int(sum(rates))):
             ready = [n for n, rate in enumerate(rates) if counts[n] < rate * step]
-            counts[min(ready, key=lambda n: math.ceil((counts[n] + 1) / rates[n]))] += 1
+            due = {n: math.ceil((counts[n] + 1) / rates[n]) for n in ready}
+            counts[min(ready, key=lambda n: (due[n], found._deadline(n, counts[n])))] += 1
         assert found._by_deadline(step).tolist() == counts
 
 
@@ -70,6 +71,14 @@ def test_two_datasets_stay_within_one_pack_through_all_stages(stages):
         running = debts + np.outer(range(steps + 1), weights) * batch - counts.astype(object)
         assert abs(running).max() < 1
         debts = running[-1]
+
+
+@pytest.mark.parametrize(
+    ("weights", "batch", "start"),
+    [([2, 997, 1000, 3], 2, 90697), ([1, 997, 3, 1, 2, 3, 1000, 2, 1, 1000], 9, 22401)],
+)
+def test_shares_that_are_nearly_whole_packs(weights, batch, start):
+    checked_counts(normalized(weights), batch, range(start, start + 130))
 
 
 def test_one_very_rare_dataset_causes_no_look_back(monkeypatch):

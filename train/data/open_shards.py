@@ -14,7 +14,7 @@ from thdpack.packing.single_pack import read_single_pack
 STEPS_AHEAD = 8  # how early a blend's shards are opened
 FIRST_STEP_BYTES = 1 << 27  # with more to check, a blend's first step does not wait for its shards
 
-Place = tuple[int, int, int]  # a pack's dataset, its shard, and its number in the shard
+ShardKey = tuple[int, int]  # a dataset's number, and the shard's in it
 
 
 class OpenShards:
@@ -31,7 +31,7 @@ class OpenShards:
         self._held: dict[int, dict[int, Future[Shard]]] = {}  # by dataset and shard
         self._shards_of = functools.lru_cache(2 * STEPS_AHEAD)(schedule.shards)
         self._stage, self._unfetched, self._touched = 0, set(self._remote), False
-        self._steps_read = 0
+        self._steps_read, self._last_upcoming = 0, dict[int, list[int]]()
 
     def fetch_indexes(self, datasets: Iterable[int]) -> None:
         """Download the indexes that these datasets still lack, several at once."""
@@ -39,19 +39,23 @@ class OpenShards:
             list(self._openers.map(CachedDataset.fetch_index, [self._datasets[n] for n in new]))
             self._unfetched -= new
 
-    def read(self, step: int, places: list[Place]) -> list[Pack]:
-        """Read packs of this step. Shards behind it are closed, and those ahead are opened."""
+    def read(self, step: int, shards: list[ShardKey], places: list[int]) -> list[Pack]:
+        """Read packs of this step, each at a place in a shard, and open the shards ahead."""
         upcoming, self._touched = self._upcoming(step), False
-        self._close_others(step, upcoming)
-        singles = {} if self._steps_read else self._read_singly(step, places)
-        needed = dict.fromkeys(place[:2] for place in places if place not in singles)
+        if moved := upcoming != self._last_upcoming:
+            self._close_others(step, upcoming)
+        singles = self._read_singly(step, shards, places)
+        needed = dict.fromkeys(key for key, pack in zip(shards, singles, strict=True) if not pack)
         openings = {key: self._open(*key, retry=True) for key in needed}
-        shards = {key: opening.result() for key, opening in openings.items()}
-        for dataset, numbers in upcoming.items():
+        opened = {key: opening.result() for key, opening in openings.items()}
+        for dataset, numbers in upcoming.items() if moved else ():
             for number in numbers:
                 self._open(dataset, number)
-        self._steps_read += 1
-        return [singles.get(place) or shards[place[:2]][place[2]] for place in places]
+        self._steps_read, self._last_upcoming = self._steps_read + 1, upcoming
+        return [
+            pack or opened[key][place]
+            for pack, key, place in zip(singles, shards, places, strict=True)
+        ]
 
     def close(self) -> None:
         for dataset in self._datasets:
@@ -60,19 +64,21 @@ class OpenShards:
         self._openers.shutdown(cancel_futures=True)
         self._held = {}
 
-    def _read_singly(self, step: int, places: list[Place]) -> dict[Place, Pack]:
-        """The packs that can be had without their shards, if those would take long to check."""
-        datasets, shards = self._datasets, {place[:2] for place in places}
-        size = sum(datasets[dataset].manifest.shards[shard].bytes for dataset, shard in shards)
-        if self._schedule.in_opening(step) or size <= FIRST_STEP_BYTES:
-            return {}
-        packs = {
-            (n, shard, place): read_single_pack(
-                datasets[n], int(datasets[n].shard_starts[shard]) + place
-            )
-            for n, shard, place in places
-        }
-        return {place: pack for place, pack in packs.items() if pack}
+    def _read_singly(
+        self, step: int, shards: list[ShardKey], places: list[int]
+    ) -> list[Pack | None]:
+        """For a blend's first step, the packs that need not wait for their shards' checksums."""
+        datasets = self._datasets
+        if (
+            self._steps_read
+            or self._schedule.in_opening(step)
+            or sum(datasets[n].manifest.shards[k].bytes for n, k in set(shards)) <= FIRST_STEP_BYTES
+        ):
+            return [None] * len(places)
+        return [
+            read_single_pack(datasets[n], int(datasets[n].shard_starts[shard]) + place)
+            for (n, shard), place in zip(shards, places, strict=True)
+        ]
 
     def _upcoming(self, step: int) -> dict[int, list[int]]:
         """The shards of this step and of those soon after it, by dataset."""
@@ -99,7 +105,7 @@ class OpenShards:
                 held.pop(shard).cancel()
 
     def _open(self, dataset: int, shard: int, *, retry: bool = False) -> Future[Shard]:
-        held = self._held[dataset]
+        held = self._held.setdefault(dataset, {})
         # If it failed earlier, the cause may have passed.
         if shard not in held or (retry and held[shard].done() and held[shard].exception()):
             if dataset in self._remote and not self._touched:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from thdpack.packing.balance import assign_to_ranks, pack_cost
 from thdpack.packing.errors import check_number
+from thdpack.packing.format.block import INDEX
 from thdpack.packing.sampler import Numbers
 from thdpack.packing.schedule import Schedule
 from thdpack.train.data.batch import Batch
-from thdpack.train.data.open_shards import OpenShards, Place, require_cache
+from thdpack.train.data.open_shards import OpenShards, require_cache
 
 JOINED_TOKENS = 1 << 15  # short packs are converted together, as many as fit the CPU's cache
 
@@ -43,7 +44,7 @@ class StepReader:
         self._dp_rank = check_number("dp_rank", dp_rank, 0, self._dp_size - 1)
         self.schedule, self._epochs, self.stop = schedule, epochs, schedule.stop(epochs)
         self._datasets = schedule.blend.datasets
-        self._pack_sizes = np.array([dataset.layout.pack_size for dataset in self._datasets])
+        self._pack_sizes = [dataset.layout.pack_size for dataset in self._datasets]
         require_cache(schedule)
         self._start()
         if schedule.blend.is_dataset:
@@ -59,7 +60,10 @@ class StepReader:
         if self._process != os.getpid():  # threads do not survive a fork
             self._start()
         datasets, packs = self.schedule.packs(number)
-        index, sizes = self._index(datasets, packs), self._pack_sizes[datasets]
+        index, sizes = (
+            self._index(datasets, packs),
+            [self._pack_sizes[n] for n in datasets.tolist()],
+        )
         shares = assign_to_ranks(
             pack_cost(index["real_tokens"], index["attention_cost"]), self._dp_size
         )
@@ -69,8 +73,8 @@ class StepReader:
         return Step(
             number=number,
             epoch=self.schedule.epoch(number),
-            batches=batches + [Batch.filler(int(sizes.min())) for _ in range(fillers)],
-            rows=int(sizes.sum()),
+            batches=batches + [Batch.filler(min(sizes)) for _ in range(fillers)],
+            rows=sum(sizes),
             real_tokens=int(index["real_tokens"].sum()),
             target_tokens=int(index["target_tokens"].sum()),
             stage=self.schedule.stage(number),
@@ -83,18 +87,19 @@ class StepReader:
     def _index(self, datasets: Numbers, packs: Numbers) -> NDArray[np.void]:
         runs = _runs(datasets)
         self._shards.fetch_indexes(dataset for dataset, _ in runs)
-        return np.concatenate([self._datasets[n].index[packs[run]] for n, run in runs])
+        parts = [self._datasets[dataset].index[packs[run]] for dataset, run in runs]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=INDEX)
 
     def _batches(self, step: int, datasets: Numbers, numbers: Numbers) -> list[Batch]:
-        runs, places = _runs(datasets), list[Place]()
+        runs, shards, places = _runs(datasets), [], []
         for dataset, run in runs:
             starts = self._datasets[dataset].shard_starts
             shard_numbers = starts.searchsorted(numbers[run], side="right") - 1
-            within = numbers[run] - starts[shard_numbers]
-            places += zip(itertools.repeat(dataset), shard_numbers.tolist(), within.tolist())
-        packs, batches = self._shards.read(step, places), []
+            shards += [(dataset, shard) for shard in shard_numbers.tolist()]
+            places += (numbers[run] - starts[shard_numbers]).tolist()
+        packs, batches = self._shards.read(step, shards, places), []
         for dataset, run in runs:
-            together = max(1, JOINED_TOKENS // int(self._pack_sizes[dataset]))
+            together = max(1, JOINED_TOKENS // self._pack_sizes[dataset])
             for start in range(run.start, run.stop, together):
                 part = slice(start, min(start + together, run.stop))
                 batches += Batch.from_packs(packs[part], numbers[part].tolist(), dataset)
