@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from thdpack.packing.dataset import Dataset
+from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import Layout
 from thdpack.packing.storage import Location
 
@@ -82,4 +83,11 @@ def plan(
 
 def open(path: StrPath) -> Dataset:
     """Open the dataset in a folder or at a URL. Only its manifest is read."""
+    from thdpack.packing.blend_file import is_blend
+
+    if is_blend(path):
+        raise ThdpackError(
+            "thdpack.open takes one dataset, and was given a blend. Give a dataset's folder, or "
+            "give the blend to thdpack.load, whose `blend.datasets` are the open datasets."
+        )
     return Dataset(path)

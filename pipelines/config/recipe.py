@@ -127,6 +127,11 @@ def _top_level(content: object, file: Location | None) -> dict[str, Any]:
     if file is not None:
         remedy = "Give it as a flag, or run `thdpack build --config FILE` with a YAML file."
     for key in content if _is_mapping(content) else ():
+        if key == "stages":
+            raise ValueError(
+                "This is a blend, since it has `stages`, and not a recipe. It needs no build: "
+                "give it to `thdpack train` or thdpack.load."
+            )
         if key not in _TOP_KEYS and str(key).replace("-", "_") in _BUILD_KEYS:
             raise ValueError(
                 f"`{key}` is an option, and a recipe has only {', '.join(_TOP_KEYS)}. {remedy}"

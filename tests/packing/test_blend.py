@@ -71,6 +71,14 @@ def test_a_remote_file_names_datasets_beside_it(folder, tmp_path):
     store.remove()
 
 
+def test_what_takes_no_blend_says_where_it_goes(folder, tmp_path):
+    (folder / "a.yaml").write_text(YAML)
+    with pytest.raises(ThdpackError, match=r"was given a blend.*thdpack.load"):
+        thdpack.open(folder / "a.yaml")
+    with pytest.raises(ThdpackError, match=r"This is a blend.*thdpack train"):
+        thdpack.build(folder / "a.yaml", out=tmp_path, pack_size=8, backend="torch")
+
+
 def test_a_dataset_may_be_named_like_a_blend(folder, tmp_path):
     assert Blend(shutil.copytree(folder / "web", tmp_path / "web.yaml")).is_dataset
 

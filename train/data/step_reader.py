@@ -69,11 +69,13 @@ class StepReader:
         )
         own = shares[self._dp_rank]
         batches = self._batches(number, datasets[own], packs[own])
-        fillers = max(map(len, shares)) - len(batches)
+        if len(batches) < max(map(len, shares)):  # by one pack at most
+            like = int(datasets[sizes.index(min(sizes))])
+            batches.append(Batch.filler(min(sizes), self._datasets[like].manifest.extras, like))
         return Step(
             number=number,
             epoch=self.schedule.epoch(number),
-            batches=batches + [Batch.filler(min(sizes)) for _ in range(fillers)],
+            batches=batches,
             rows=sum(sizes),
             real_tokens=int(index["real_tokens"].sum()),
             target_tokens=int(index["target_tokens"].sum()),
