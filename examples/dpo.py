@@ -17,6 +17,8 @@ BETA = 0.1
 
 def pairs_of(batch):
     """[pairs, 2]: the numbers of each pair's chosen and rejected document in the pack."""
+    if batch.pack < 0:  # a filler, which comes only with data parallelism
+        return torch.empty(0, 2, dtype=torch.int64)
     if batch.groups is None or batch.groups.min() < 0 or (batch.groups.bincount() != 2).any():
         sys.exit(f"Pack {batch.pack} holds more than pairs. Build from chosen and rejected alone.")
     return (2 * batch.groups + batch.members).argsort().view(-1, 2)

@@ -5,6 +5,7 @@ Shapes are those of `backends/protocol.py`. This module does not import transfor
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar, cast
@@ -17,9 +18,9 @@ from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import check_backend, takes_trees
 from thdpack.train.backends import load_backend
 from thdpack.train.backends.limits import alternatives, check_variants, obstacle
-from thdpack.train.backends.protocol import Backend, BackendSetup, longest_document, require_flat
+from thdpack.train.backends.protocol import Backend, BackendSetup, longest_document
 from thdpack.train.backends.variant import Variant
-from thdpack.train.data.batch import IGNORE_INDEX, Batch
+from thdpack.train.data.batch import IGNORE_INDEX, Batch, require_flat
 from thdpack.train.data.length_limit import LengthLimit
 from thdpack.train.delta_rule.parallel import DeltaPlan, DeltaRule
 from thdpack.train.delta_rule.shape import DeltaShape
@@ -53,6 +54,32 @@ class BindingGuard:
         )
 
 
+class _WeightsWatch:
+    """Warns once of a loop whose loss is a plain sum, on data for which that is wrong.
+
+    It waits until the first such batch is gone, since a loop may split many batches ahead.
+    """
+
+    def __init__(self) -> None:
+        self.done = False  # the loop has taken the weights, or has been warned
+        self._first: weakref.ref[LocalBatch] | None = None
+
+    def see(self, local: "LocalBatch") -> None:
+        weights = local.batch.weights
+        if self.done or weights is None:
+            return
+        if self._first is None:
+            if (weights != (local.batch.labels != IGNORE_INDEX)).any():
+                self._first = weakref.ref(local)
+        elif self._first() is None:
+            self.done = True
+            _LOG.warning(
+                "The data has weights, or targets that documents share, and this loop has not read "
+                "local.weights. Multiply each label's loss by it, unless you apply the batch's "
+                "weights in another way."
+            )
+
+
 class LocalBatch:
     """One rank's part of a batch, on the device. `ContextParallel.split` makes it.
 
@@ -69,6 +96,7 @@ class LocalBatch:
     batch: Batch  # the whole pack, on the CPU
     group: dist.ProcessGroup | None  # the ranks that share it; None if this one is alone
     delta_plan: DeltaPlan | None  # internal: for a bound model's gated delta-rule layers
+    weights_watch: _WeightsWatch  # internal: the one of the `ContextParallel` that made it
 
     def __init__(
         self, batch: Batch, backend: Backend[Any], setup: BackendSetup, delta_rule: DeltaRule | None
@@ -92,6 +120,7 @@ class LocalBatch:
 
         In a tree it is the sum over the documents for which the label is a target.
         """
+        self.weights_watch.done = True
         targets = self.labels != IGNORE_INDEX
         if self.batch.weights is None:
             return targets.float()
@@ -185,6 +214,7 @@ class ContextParallel:
             static_shapes=static_shapes,
         )
         self._limits: list[LengthLimit] = []
+        self._weights_watch = _WeightsWatch()
         self._loaded: Backend[Any] | None = None
         self._delta_layers: list[DeltaShape] = []
         self._delta_rule: DeltaRule | None = None
@@ -206,7 +236,11 @@ class ContextParallel:
         for limit in self._limits:
             limit.check_length(longest_document(batch), f"pack {batch.pack}")
         self.start()
-        return LocalBatch(batch, self._backend(), self._setup, self._delta_rule)
+        local = LocalBatch(batch, self._backend(), self._setup, self._delta_rule)
+        local.weights_watch = self._weights_watch
+        if self.rank == 0:
+            self._weights_watch.see(local)
+        return local
 
     def check(self, dataset: Dataset) -> None:
         """Refuse now a dataset of which `split` would refuse a pack. One rank's call is enough."""

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
+from thdpack.train.data.batch import upload
 from thdpack.train.data.loader import Step
 from thdpack.train.model.compiling import explain_compile_errors
 from thdpack.train.model.packed_model import LocalPack, PackedModel, PackSums
-from thdpack.train.model.scoring import document_tokens, documents_with_targets, upload
+from thdpack.train.model.scoring import document_tokens, documents_with_targets
 from thdpack.train.prefetch import Prefetcher
 
 

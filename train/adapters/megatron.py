@@ -9,7 +9,7 @@ import torch
 
 from thdpack.packing.errors import ThdpackError, require
 from thdpack.packing.pack import IGNORE_INDEX, te_rows
-from thdpack.train.data.batch import FILLER, Batch
+from thdpack.train.data.batch import FILLER, Batch, require_flat
 
 __all__ = ["forward_step", "megatron_batch"]
 
@@ -54,7 +54,8 @@ def megatron_batch(
     `padding_mask` is True on padding, except on a filler's first position in releases whose MoE
     router gives NaN without a real token.
     """
-    _refuse_trees_and_pairs(batch)
+    require_flat(batch, "Megatron-Core", "te", cp_size)
+    _refuse_pairs(batch)
     positions = torch.from_numpy(te_rows(batch.cu_seqlens_padded.cpu().numpy(), cp_size, cp_rank))
     if device is not None:
         batch = batch.to(device)
@@ -77,14 +78,7 @@ def megatron_batch(
     }
 
 
-def _refuse_trees_and_pairs(batch: Batch) -> None:
-    if batch.segment_ends is not None:
-        raise ThdpackError(
-            f"Megatron-Core cannot take the trees of pack {batch.pack}, whose dataset was built "
-            "with --share-prefixes. Repack it to flatten them, without tokenizing:\n"
-            f"  thdpack build DATASET --pack-size {len(batch.input_ids)} --backend te --cp-size C "
-            '--out FOLDER\nloader.blend.require("te", cp_size) gives that command, filled in.'
-        )
+def _refuse_pairs(batch: Batch) -> None:
     if batch.groups is not None and bool((batch.groups >= 0).any()):
         raise ThdpackError(
             f"Megatron-Core's loss cannot take the preference pairs of pack {batch.pack}: it would "

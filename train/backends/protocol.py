@@ -9,19 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from thdpack.packing.errors import ThdpackError
-from thdpack.packing.layout import needed_alignment
 from thdpack.train.backends.variant import Variant
+from thdpack.train.data.batch import Batch, upload
 from thdpack.train.distributed.mesh import device_of
-
-if TYPE_CHECKING:
-    from thdpack.train.data.batch import Batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +84,7 @@ class BackendSetup:
         return list(dict.fromkeys(each.within(self.longest_document) for each in declared))
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Copy a CPU tensor to the device without waiting for the work queued there."""
-        if self.device.type == "cpu":
-            return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        return upload(tensor, self.device)
 
     def refuse_unknown_options(self, backend: str, *known: str) -> None:
         """Refuse a `--backend-option` that this backend would otherwise ignore."""
@@ -197,19 +191,6 @@ def longest_document(batch: Batch) -> int:
     if batch.segment_ends is None:
         return int(batch.cu_seqlens.diff().max())
     return int(batch.position_ids.numpy()[batch.real_mask.numpy()].max(initial=-1)) + 1
-
-
-def require_flat(batch: Batch, who: str, backend: str, cp_size: int) -> None:
-    """Refuse trees, as `Dataset.require_flat` does. A batch does not know its dataset's folder."""
-    if batch.segment_ends is not None:
-        step = needed_alignment(backend, cp_size)
-        pack_size = -(-len(batch.input_ids) // step) * step
-        raise ThdpackError(
-            f"{who} cannot take the trees of pack {batch.pack}, whose dataset was built with "
-            "--share-prefixes. Repack it to flatten them, without tokenizing:\n"
-            f"  thdpack build DATASET --pack-size {pack_size} --backend {backend} "
-            f"--cp-size {cp_size} --out DATASET-{backend}-cp{cp_size}"
-        )
 
 
 def pad_heads(size: int, *tensors: torch.Tensor) -> list[torch.Tensor]:

@@ -40,13 +40,12 @@ from thdpack.train.backends.protocol import (
     PackPlan,
     longest_document,
     pad_heads,
-    require_flat,
     share_gradient,
     variant_of_call,
 )
 from thdpack.train.backends.releases import TE_INSTALL, Version, dotted, parse_version, te_problem
 from thdpack.train.backends.variant import Variant
-from thdpack.train.data.batch import Batch
+from thdpack.train.data.batch import Batch, require_flat
 
 
 @dataclass(frozen=True, kw_only=True)

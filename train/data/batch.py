@@ -12,8 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from thdpack.packing.format.extras import extra_columns
-from thdpack.packing.pack import IGNORE_INDEX, Pack, numbers_in_row
+from thdpack.packing.errors import ThdpackError
+from thdpack.packing.format.extras import NO_EXTRAS, Extras, extra_columns
+from thdpack.packing.layout import needed_alignment
+from thdpack.packing.pack import IGNORE_INDEX, NO_GROUP, Pack, numbers_in_row
+from thdpack.packing.tree import ROOT
 
 __all__ = ["FILLER", "IGNORE_INDEX", "Batch"]
 
@@ -89,7 +92,7 @@ class Batch:
                 max_seqlen=int(longest[n]),
                 pack=numbers[n],
                 dataset=dataset,
-                sources=torch.from_numpy(pack.origins["source"].copy()),
+                sources=_sources(pack),
             )
             for n, pack in enumerate(packs)
         ]
@@ -98,10 +101,11 @@ class Batch:
         return batches
 
     @classmethod
-    def filler(cls, pack_size: int) -> Self:
+    def filler(cls, pack_size: int, extras: Extras = NO_EXTRAS, dataset: int = 0) -> Self:
         """A pack of only padding, for a rank that must take part in a step but has no pack left.
 
-        It has no real token and no target: `cu_seqlens` is [0, 0].
+        It has no real token and no target: `cu_seqlens` is [0, 0]. It has the fields of a pack with
+        these `extras`, for one empty document, so that a loop needs no special case.
         """
         return cls(
             input_ids=torch.zeros(pack_size, dtype=torch.int64),
@@ -112,7 +116,9 @@ class Batch:
             cu_seqlens_padded=torch.tensor([0, pack_size], dtype=torch.int32),
             max_seqlen=pack_size,
             pack=FILLER,
+            dataset=dataset,
             sources=torch.zeros(1, dtype=torch.int32),
+            **_empty_extras(extras, pack_size),
         )
 
     def targets(self) -> Targets:
@@ -141,6 +147,46 @@ class Batch:
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         return replace(self, **_map_leaves(vars(self), torch.Tensor, change))
+
+
+def require_flat(batch: Batch, who: str, backend: str, cp_size: int) -> None:
+    """Refuse trees, as `Dataset.require_flat` does. A batch does not know its dataset's folder."""
+    if batch.segment_ends is not None:
+        step = needed_alignment(backend, cp_size)
+        pack_size = -(-len(batch.input_ids) // step) * step
+        raise ThdpackError(
+            f"{who} cannot take the trees of pack {batch.pack}, whose dataset was built with "
+            "--share-prefixes. Repack it to flatten them, without tokenizing:\n"
+            f"  thdpack build DATASET --pack-size {pack_size} --backend {backend} "
+            f"--cp-size {cp_size} --out DATASET-{backend}-cp{cp_size}"
+        )
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a CPU tensor to the device without waiting for the work queued there."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _sources(pack: Pack) -> torch.Tensor | None:
+    """A pack that was made by hand may have no origins."""
+    named = len(pack.origins) and pack.origins.dtype.names
+    return torch.from_numpy(pack.origins["source"].copy()) if named else None
+
+
+def _empty_extras(extras: Extras, pack_size: int) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "document_fields": {name: torch.zeros(1).float() for name in extras.document_fields},
+        "token_fields": {name: torch.zeros(0).float() for name in extras.token_fields},
+    }
+    if extras.trees or extras.weights:
+        fields["weights"] = torch.zeros(pack_size, dtype=torch.float32)
+    if extras.trees:
+        fields["segment_ends"] = torch.tensor([0], dtype=torch.int32)
+        fields["segment_parent"] = torch.tensor([ROOT], dtype=torch.int32)
+        fields["document_counts"] = torch.zeros(pack_size, dtype=torch.int64)
+    if extras.groups:
+        fields["groups"], fields["members"] = torch.tensor([NO_GROUP]), torch.tensor([0])
+    return fields
 
 
 def _extras(pack: Pack) -> dict[str, Any]:

@@ -17,9 +17,10 @@ from transformers import PreTrainedModel
 
 from thdpack.packing.errors import ThdpackError, check_number
 from thdpack.train.context_parallel import LocalBatch, outside_graphs
+from thdpack.train.data.batch import upload
 from thdpack.train.model.head import head_logits, head_modules, replace_forward
 from thdpack.train.model.loss import Head
-from thdpack.train.model.scoring import sources_of, upload
+from thdpack.train.model.scoring import sources_of
 from thdpack.train.model.support import body_of
 
 
@@ -48,6 +49,7 @@ def log_probs(
     over the group, as DDP does, or divide the loss by the group's size and sum them.
     """
     chunk_tokens = check_number("chunk_tokens", chunk_tokens, 1)
+    local.weights_watch.done = True  # a shared target is given once for each document
     if hidden is None:
         own = _run_and_score(model, local, chunk_tokens)
     elif hidden.ndim == 2 and len(hidden) == len(local.labels):

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from thdpack.train.context_parallel import ContextParallel, LocalBatch
-from thdpack.train.data.batch import Batch
+from thdpack.train.data.batch import Batch, upload
 from thdpack.train.model.binding import bind, needs_of
 from thdpack.train.model.expert_parallel import ExpertParallel
 from thdpack.train.model.flops import FlopCounter
 from thdpack.train.model.head import head_logits, head_modules
 from thdpack.train.model.loss import summed_cross_entropy
 from thdpack.train.model.moe import Router
-from thdpack.train.model.scoring import Scoring, document_tokens, upload
+from thdpack.train.model.scoring import Scoring, document_tokens
 from thdpack.train.model.support import body_of
 
 

@@ -12,12 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from thdpack.train.context_parallel import LocalBatch
-from thdpack.train.data.batch import IGNORE_INDEX, Batch
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a CPU tensor to the device without waiting for the work queued there."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+from thdpack.train.data.batch import IGNORE_INDEX, Batch, upload
 
 
 def sources_of(batch: Batch) -> NDArray[np.int32]:
@@ -65,6 +60,7 @@ class Scoring:
             counts[:, -1] = len(local.target_indices)
             return cls(weights=None, counts=counts, terms=None)
 
+        local.weights_watch.done = True
         positions, documents, weights = (each.numpy() for each in batch.targets())
         held = _label_numbers(local)[positions]
         own = np.flatnonzero(held >= 0)
