@@ -11,7 +11,7 @@ from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.format.checksums import checksummed
 from thdpack.packing.format.ledger import Ledger
-from thdpack.packing.format.manifest import parse_manifest
+from thdpack.packing.format.manifest import Manifest, parse_manifest
 from thdpack.packing.layout import Layout
 from thdpack.packing.storage import Location
 from thdpack.pipelines.config.request import Request
@@ -28,7 +28,7 @@ from thdpack.pipelines.stages.mix import mix
 from thdpack.pipelines.stages.plan import Planned, plan
 from thdpack.pipelines.stages.shuffle import shuffle
 from thdpack.pipelines.stages.tokenize import tokenize
-from thdpack.pipelines.stages.write import Staged, write
+from thdpack.pipelines.stages.write import Staged, extras_of, write
 
 _REMEDIES = {
     "not_sampled": "Raise --tokens, or the recipe's amounts.",
@@ -80,9 +80,9 @@ def _run_stages(
     shuffled = shuffle(job, mixture)
     planned = plan(job, shuffled, layout)
     _check_not_empty(planned)
-    staged = write(job, planned, inputs.vocabulary, workspace.work)
+    staged = write(job, planned, inputs.vocabulary, workspace.work, extras_of(planned))
 
-    validation = _stage_validation(job, corpus, inputs, layout, workspace.work)
+    validation = _stage_validation(job, corpus, inputs, staged.manifest, workspace.work)
     manifest = replace(
         staged.manifest,
         validation=_fingerprint(validation),
@@ -94,15 +94,19 @@ def _run_stages(
 
 
 def _stage_validation(
-    job: Job, corpus: Corpus, inputs: Inputs, layout: Layout, work: Location
+    job: Job, corpus: Corpus, inputs: Inputs, main: Manifest, work: Location
 ) -> Staged | None:
-    """The same stages for the held-out documents, if there are any."""
+    """The same stages for the held-out documents, if there are any.
+
+    They get the main dataset's columns, so that whatever reads one split reads the other.
+    """
     if corpus.held_out:
         job = job.with_prefix(f"{job.prefix}.validation")
-        mixture = mix(job, corpus, layout, validation=True)
-        planned = plan(job, shuffle(job, mixture), layout)
+        planning = replace(job, options=replace(job.options, share_prefixes=main.extras.trees))
+        mixture = mix(job, corpus, main.layout, validation=True)
+        planned = plan(planning, shuffle(planning, mixture), main.layout)
         if planned.totals.packs:
-            return write(job, planned, inputs.vocabulary, work)
+            return write(job, planned, inputs.vocabulary, work, main.extras)
     if job.options.validation:
         job.progress.warn("No document fell into the validation split. Raise --validation.")
     return None

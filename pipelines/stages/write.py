@@ -30,7 +30,9 @@ class Staged:
     files: dict[str, Location]  # where each file that the manifest names waits
 
 
-def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) -> Staged:
+def write(
+    job: Job, planned: Planned, vocabulary: Vocabulary, work: Location, extras: Extras
+) -> Staged:
     """Stage a dataset in `work`. That is in the output's store, so publishing moves no data."""
     vocabulary = vocabulary.covering(planned.mixture.corpus)
     totals = planned.totals
@@ -38,7 +40,7 @@ def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) ->
         layout=planned.layout,
         token_type=token_type_for(vocabulary.size),
         pad_id=vocabulary.pad_id,
-        extras=_extras(planned),
+        extras=extras,
     )
     results = job.run("Writing", list(_write_tasks(job, planned, assembler, work)))
     shards = [shard for result in results for shard in result.shards]
@@ -60,9 +62,9 @@ def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) ->
         stored = stage("tokenizer", ".json", [vocabulary.tokenizer_json.encode()])
         tokenizer = replace(tokenizer, stored=stored)
     manifest = Manifest(
-        format_version=assembler.extras.format_version,
+        format_version=extras.format_version,
         layout=planned.layout,
-        extras=assembler.extras,
+        extras=extras,
         token_type=assembler.token_type,
         vocab_size=vocabulary.size,
         pad_id=vocabulary.pad_id,
@@ -80,7 +82,8 @@ def write(job: Job, planned: Planned, vocabulary: Vocabulary, work: Location) ->
     return Staged(manifest=manifest, files=files)
 
 
-def _extras(planned: Planned) -> Extras:
+def extras_of(planned: Planned) -> Extras:
+    """The columns that the planned packs need, and those of any document that was held out."""
     spills = planned.mixture.corpus.spills
     values = dict.fromkeys(sorted({name for spill in spills for name in spill.values}))
     return Extras(
