@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from thdpack.packing.folding import added_positions
+from thdpack.packing.folding import added_positions, most_document_tokens
 from thdpack.packing.layout import Layout
 from thdpack.packing.planner import Plan
 from thdpack.packing.planner.bounds import counting_bound
@@ -157,7 +157,8 @@ def _lower_bound(families: Families, layout: Layout) -> int:
     """No plan that shares these prefixes has fewer packs.
 
     Each distinct token takes a position, and a family's trunk does again in each pack that the
-    family needs. Also, the families' longest documents share nothing with each other.
+    family needs. Also, the families' longest documents share nothing with each other, and a pack's
+    documents have a limit on their tokens.
     """
     lengths, common, size = families.lengths, families.common, layout.pack_size
     firsts = np.flatnonzero(common == 0)
@@ -167,4 +168,6 @@ def _lower_bound(families: Families, layout: Layout) -> int:
     longest = layout.slots(np.maximum.reduceat(lengths, firsts)) // layout.alignment
     sizes, counts = np.unique(longest, return_counts=True)
     alone = Histogram.of(sizes[::-1], counts[::-1], size // layout.alignment, layout.document_limit)
-    return max(-(-int((distinct + repeats * trunks).sum()) // size), counting_bound(alone))
+    by_positions = -(-int((distinct + repeats * trunks).sum()) // size)
+    by_tokens = -(-int(lengths.sum()) // most_document_tokens(size))
+    return max(by_positions, by_tokens, counting_bound(alone))

@@ -60,6 +60,27 @@ def test_data_with_nothing_in_common_gives_the_same_shards(tmp_path, cli, by_cha
     assert "--share-prefixes" not in cli("inspect", tmp_path / "whole").stdout
 
 
+@pytest.mark.parametrize("repeated_in", ["train", "validation"])
+def test_both_splits_have_the_same_columns(tmp_path, cli, repeated_in):
+    import datasets
+
+    documents = [f"{n:03} is the number of this text" for n in range(100)]
+    whole = build(iter(documents), tmp_path / "whole", validation=0.2)
+    side = whole if repeated_in == "train" else whole.validation()
+    documents += [documents[side[0].origins["row"][0]]] * 5
+    dataset = build(iter(documents), tmp_path / "out", validation=0.2, **SHARE)
+    assert dataset.manifest.extras.trees == (repeated_in == "train")
+    assert dataset.validation().manifest.extras == dataset.manifest.extras
+    assert cli("verify", tmp_path / "out").exit_code == 0
+    loaded = datasets.load_dataset(str(tmp_path / "out"), cache_dir=tmp_path / "cache")
+    assert sum(len(pack["row"]) for split in loaded.values() for pack in split) == 105
+
+
+def test_the_lower_bound_allows_for_the_limit_on_tokens(tmp_path):
+    dataset = build(iter(["a" * 31] * 600), tmp_path, share_prefixes=True, pack_size=32)
+    assert len(dataset) == dataset.manifest.planning.lower_bound == 3  # of 256 documents each
+
+
 def test_bytes_do_not_depend_on_workers_stores_or_a_crash(tmp_path, s3, monkeypatch):
     source = write_texts(tmp_path / "a.jsonl", documents := replies(300))
     options = dict(SHARE, partition_documents=1024, shard_tokens=8192)
