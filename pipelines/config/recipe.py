@@ -181,10 +181,10 @@ def _number(value: Any, key: str) -> float:
 
 
 def _source(entry: Any, index: int, file: Location | None, defaults: SourceOptions) -> SourceConfig:
-    if isinstance(entry := path_as_text(entry), str):
+    entry = path_as_text(entry)
+    is_rows = file is None and isinstance(entry, Iterable) and not _is_mapping(entry)
+    if isinstance(entry, str) or is_rows:
         entry = {"path": entry}
-    elif file is None and isinstance(entry, Iterable) and not _is_mapping(entry):
-        entry = {"rows": entry}
     own_keys = (*_OWN_KEYS, "rows") if file is None else _OWN_KEYS
     content = _mapping(entry, (*own_keys, *_OPTIONS), f"Source {index + 1}")
     own = {key: path_as_text(content.pop(key)) for key in own_keys if key in content}

@@ -44,7 +44,7 @@ def test_bare_sources_and_a_generator_that_is_listed_twice(tmp_path):
     packed = build(iter(["packed"]), tmp_path / "packed")
     rows = iter(["a", "long text"])
     bands = [{"rows": rows, "max_length": 4}, {"rows": rows, "min_length": 5, "repeat": 2}]
-    build({"sources": (packed, ["bare"], *bands)}, tmp_path / "out")
+    build({"sources": (packed, iter(["bare"]), *bands)}, tmp_path / "out")
     assert built.documents(tmp_path / "out") == {
         (0, 0, 0): ids_of("packed"),
         (1, 0, 0): ids_of("bare"),
@@ -88,12 +88,13 @@ def test_a_fault_is_worded_as_for_a_file(tmp_path, recipe):
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        ({"sources": [["a"], {"weight": 1}]}, r"sources\[1\]: Source 2 needs a `path`.*`rows`"),
+        ({"sources": ["a.jsonl", {"weight": 1}]}, r"sources\[1\]: Source 2 needs a `path`.*`rows`"),
         ({"sources": [{"path": ["a.jsonl", "b.jsonl"]}]}, "needs a `path`"),
+        ({"sources": [["a.jsonl", "b.jsonl"]]}, "needs a `path`.*texts from Python as `rows`"),
         ({"sources": [{"path": "a.jsonl", "rows": ["a"]}]}, "a `path` and `rows`"),
         ({"sources": [{"rows": "a.jsonl"}]}, "Give it as `path`"),
         ({"sources": [{"rows": 5}]}, "type int is not a sequence of rows"),
-        ({"sources": [["a"]], "seed": 1}, "Give it as a keyword"),
+        ({"sources": ["a.jsonl"], "seed": 1}, "Give it as a keyword"),
         (["a.jsonl", {"sources": [["a"]]}], "List the other sources in it"),
         ({"text": ["a"]}, "a recipe with the key `sources`"),
     ],
