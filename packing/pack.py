@@ -131,11 +131,20 @@ class Pack:
                 origin=self.origins[n],
                 weights=None if self.weights is None else self.weights[span],
                 group=None if groups[n] == NO_GROUP else int(groups[n]),
-                fields={name: float(values[n]) for name, values in self.document_fields.items()}
-                | {name: values[span] for name, values in self.token_fields.items()},
+                fields=self._fields(n, span),
             )
             for n, span in enumerate(map(slice, ends - self.lengths(), ends))
         ]
+
+    def _fields(self, document: int, tokens: slice) -> dict[str, Any]:
+        """A name may be a document field in one source and a token field in another."""
+        fields: dict[str, Any] = {
+            n: float(own[document]) for n, own in self.document_fields.items()
+        }
+        for name, own in self.token_fields.items():
+            if np.isnan(fields.get(name, np.nan)):
+                fields[name] = own[tokens]
+        return fields
 
 
 def real_token_mask(lengths: NDArray[Any], slots: NDArray[Any]) -> NDArray[np.bool_]:

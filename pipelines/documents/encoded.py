@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from thdpack.packing.format.extras import WEIGHT
 from thdpack.packing.pack import DOCUMENTS_IN_A_ROW
-from thdpack.pipelines.documents.weights import WEIGHT
 from thdpack.pipelines.remarks import Remarks
 from thdpack.pipelines.rows import RowError
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from thdpack.packing.format.extras import WEIGHT
 from thdpack.pipelines.documents.encoded import Encoded
 from thdpack.pipelines.documents.fields import DetectedFormat, SourceKind, plain_name
 from thdpack.pipelines.documents.kept_fields import Places, keep_fields
@@ -15,7 +16,6 @@ from thdpack.pipelines.documents.token_rows import TokenRowEncoder
 from thdpack.pipelines.documents.tokenizer.engine import Engine
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
 from thdpack.pipelines.documents.unused_fields import count_unused
-from thdpack.pipelines.documents.weights import WEIGHT
 from thdpack.pipelines.rows import Row
 
 

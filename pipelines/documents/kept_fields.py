@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thdpack.packing.errors import ThdpackError
+from thdpack.packing.format.extras import DOCUMENT_FIELD, TOKEN_FIELD
 from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.encoded import Encoded
 from thdpack.pipelines.documents.fields import DetectedFormat, KeptField, NoFieldsError, plain_name
@@ -51,6 +52,11 @@ def find_kept(sample: list[Row], names: str, *, has_sides: bool) -> tuple[KeptFi
                 f"Fields found: {fields.listing(found)}. Correct the name, or give it only to the "
                 "sources that have it, in a recipe."
             )
+        if name != name.encode(errors="ignore").decode():
+            raise ThdpackError(
+                f"--keep-fields names {name!r}, which is not valid Unicode and so cannot name a "
+                "column. Rename the field."
+            )
         field = KeptField(name, columns, per_token=_items(first) is not None)
         if (other := kept.setdefault(plain_name(name), field)).columns != columns:
             raise ThdpackError(
@@ -85,7 +91,9 @@ def keep_fields(
     rows: list[Row], encoded: Encoded, row_format: DetectedFormat, places: Places | None
 ) -> Encoded:
     """The batch with its rows' kept fields among its values. A row with a wrong one is bad."""
-    keys = [f"{'token' if own.per_token else 'document'}.{own.name}" for own in row_format.kept]
+    keys = [
+        (TOKEN_FIELD if own.per_token else DOCUMENT_FIELD) + own.name for own in row_format.kept
+    ]
     values = {key: np.full(len(encoded.ids), np.nan, np.float32) for key in keys}
     targets = np.ones(len(encoded.ids), np.bool_)
     if encoded.loss_mask is not None:

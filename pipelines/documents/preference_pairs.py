@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thdpack.packing.format.extras import WEIGHT
 from thdpack.pipelines.documents.encoded import Encoded
 from thdpack.pipelines.documents.fields import PreferenceFields
 from thdpack.pipelines.documents.messages.preference import without_reply
-from thdpack.pipelines.documents.weights import WEIGHT
 from thdpack.pipelines.rows import RowError
 
 _PROMPT = 2  # its number among a row's documents

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from thdpack.pipelines.rows import RowError
 
-WEIGHT = "weight"  # its key in `Encoded.values`
 NEGATIVE_REMEDY = "To carry a signed number, such as an advantage, give --keep-fields."
 
 Span = tuple[int, int]  # the start and stop of some characters of a text

@@ -143,3 +143,10 @@ def test_ray_gives_the_local_bytes(recipe, tmp_path, monkeypatch):
     for split in ("", "validation"):
         shards = built.shard_bytes(tmp_path / "ray" / split)
         assert shards and shards == built.shard_bytes(tmp_path / "local" / split)
+
+
+def test_a_name_may_be_a_number_in_one_source_and_a_list_in_another(tmp_path):
+    sources = [{"rows": [{"text": "ab", "r": r}], "keep_fields": "r"} for r in (7, [1, 2, 3])]
+    (pack,) = built.build({"sources": sources}, tmp_path)
+    fields = {int(own.origin["source"]): own.fields["r"] for own in pack.documents()}
+    assert (fields[0], fields[1].tolist()) == (7, [1, 2, 3])

@@ -117,3 +117,8 @@ def test_a_value_that_float32_changes_beyond_rounding_gets_a_warning():
 def test_a_field_that_no_row_has_is_an_error():
     with pytest.raises(ThdpackError, match=r"'rewrad'.*Fields found: 'text', 'reward'"):
         encode([TEXT | {"reward": 1}], "bytes", keep_fields="rewrad")
+
+
+def test_a_name_that_no_column_can_have_is_an_error():
+    with pytest.raises(ThdpackError, match="not valid Unicode"):
+        encode([TEXT | {"r\ud800": 1}], "bytes", keep_fields="r\ud800")
