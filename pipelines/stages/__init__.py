@@ -2,6 +2,6 @@
 
     discover -> tokenize -> choose -> mix -> shuffle -> plan -> write
 
-`discover` calls `detect`. `tokenize` calls `read` for files, and `unpack` for packed datasets.
-`choose` has work only with a length band or --deduplicate, and calls `deduplicate`.
+`discover` calls `detect`. `tokenize` calls `read` and `encode` for files, and `unpack` for packed
+datasets. `choose` has work only with a length band or --deduplicate, and calls `deduplicate`.
 """

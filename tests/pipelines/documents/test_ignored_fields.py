@@ -14,7 +14,7 @@ from sources.source_samples import as_arrow, as_csv, as_jsonl, as_parquet, save
 
 from thdpack.pipelines.remark_totals import MOST_FIELDS, OTHER_FIELDS
 from thdpack.pipelines.sources import limits
-from thdpack.pipelines.stages import read, tokenize
+from thdpack.pipelines.stages import encode, read
 
 TEXT, TOKENS = {"text": "Some words."}, {"input_ids": [5, 6, 7]}
 PAIR, CHAT = {"prompt": "2 + 3?", "completion": "5"}, {"messages": turns("2 + 3?", "5")}
@@ -140,7 +140,7 @@ def test_a_resumed_build_keeps_the_counts_of_finished_tasks(tmp_path, small_task
     rows = [TEXT | {"early": 1}] * 50 + [TEXT] * 200 + [TEXT | {"late": 1}]
     path, run, finished = (
         built.write_rows(tmp_path / "a.jsonl", rows),
-        tokenize.TokenizeTask.run,
+        encode.TokenizeTask.run,
         [],
     )
 
@@ -151,7 +151,7 @@ def test_a_resumed_build_keeps_the_counts_of_finished_tasks(tmp_path, small_task
         finished.append(task.name)
         return run(task)
 
-    monkeypatch.setattr(tokenize.TokenizeTask, "run", interrupted_once)
+    monkeypatch.setattr(encode.TokenizeTask, "run", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         built.build(path, tmp_path / "out")
     built.build(path, tmp_path / "out")

@@ -12,7 +12,7 @@ import thdpack
 from thdpack import ThdpackError
 from thdpack.packing.storage import Location
 from thdpack.pipelines.driver.lock import exclusive
-from thdpack.pipelines.stages.tokenize import TokenizeTask
+from thdpack.pipelines.stages.encode import TokenizeTask
 
 
 def visible(folder):

@@ -16,7 +16,7 @@ from thdpack import ThdpackError
 from thdpack.packing.format.ledger import Count
 from thdpack.packing.storage import Location
 from thdpack.pipelines.driver import build as driver
-from thdpack.pipelines.stages import read, tokenize
+from thdpack.pipelines.stages import encode, read
 from thdpack.pipelines.stages.plan import PlanTask
 from thdpack.pipelines.stages.write import WriteTask
 
@@ -145,7 +145,7 @@ def test_a_spool_that_is_damaged_while_it_is_read(tmp_path, monkeypatch, recipe,
     def flip_a_bit():
         damage(work_by_kind(work)["spool spool"][0], "flipped", random.Random(0))
 
-    before(monkeypatch, tokenize.TokenizeTask, "run", flip_a_bit)
+    before(monkeypatch, encode.TokenizeTask, "run", flip_a_bit)
     build(recipe, tmp_path / "out", **OPTIONS)
     assert all_files(tmp_path / "out") == expected
 
@@ -175,7 +175,7 @@ def test_a_task_done_again_may_cut_its_spills_differently(tmp_path, monkeypatch)
     stopped_build(monkeypatch, (WriteTask, "run"), source, out := tmp_path / "out", **options)
     (spill,) = work_by_kind(out / ".thdpack-work")["tokenize"]
     spill.unlink()
-    monkeypatch.setattr(tokenize, "SPILL_SIZE", Count(1, 1))
+    monkeypatch.setattr(encode, "SPILL_SIZE", Count(1, 1))
     stopped_build(monkeypatch, (WriteTask, "run"), source, out, **options)
     assert len(work_by_kind(out / ".thdpack-work")["tokenize"]) > 1
     build(source, out, **OPTIONS | options)

@@ -11,7 +11,7 @@ import thdpack
 from thdpack import ThdpackError
 from thdpack.packing.format.ledger import Count
 from thdpack.pipelines.corpus import spill_set
-from thdpack.pipelines.stages import choose, deduplicate, plan, read, tokenize
+from thdpack.pipelines.stages import choose, deduplicate, encode, plan, read
 
 
 def size(documents):
@@ -132,7 +132,7 @@ def test_the_first_of_equal_documents_is_kept_however_the_work_is_cut(
 
     build(files, tmp_path / "workers", workers=2, **options)
     monkeypatch.setattr(read, "MIN_TASK_BYTES", 1 << 12)
-    monkeypatch.setattr(tokenize, "SPILL_SIZE", Count(10, 1 << 28))
+    monkeypatch.setattr(encode, "SPILL_SIZE", Count(10, 1 << 28))
     monkeypatch.setattr(spill_set, "CHUNK_TOKENS", 500)
     build(files, tmp_path / "recut", **options)
     for name in ("workers", "recut"):
@@ -318,6 +318,6 @@ def test_sharing_is_refused_for_te_and_can_change_without_tokenizing_again(tmp_p
         patch.setattr(plan.PlanTask, "run", lambda task: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             build(source, tmp_path / "out")
-    monkeypatch.setattr(tokenize.TokenizeTask, "run", lambda task: 1 / 0)
+    monkeypatch.setattr(encode.TokenizeTask, "run", lambda task: 1 / 0)
     trees = build(source, tmp_path / "out", share_prefixes=True)
     assert (len(trees), len(build(trees, tmp_path / "flat"))) == (1, 9)

@@ -13,7 +13,7 @@ from thdpack.packing.storage import Location
 from thdpack.pipelines.corpus import assembly, spill_set
 from thdpack.pipelines.corpus.selection import Selection, SourceRule
 from thdpack.pipelines.corpus.spill import DOCUMENT, Spill
-from thdpack.pipelines.stages import read, shuffle, tokenize
+from thdpack.pipelines.stages import encode, read, shuffle
 from thdpack.pipelines.stages.plan import PlanTask
 
 
@@ -29,7 +29,7 @@ def test_partitions_cost_at_most_a_pack_each_and_mix_sorted_input(tmp_path, monk
         assert np.histogram(part, bins=4, range=(0, 8000))[0].min() > 0.2 * len(part)
 
     monkeypatch.setattr(read, "MIN_TASK_BYTES", 1 << 15)
-    monkeypatch.setattr(tokenize, "SPILL_SIZE", Count(10, 1 << 28))
+    monkeypatch.setattr(encode, "SPILL_SIZE", Count(10, 1 << 28))
     monkeypatch.setattr(spill_set, "CHUNK_TOKENS", 5000)
     build(source, tmp_path / "recut", pack_size=1024, partition_documents=1000)
     assert built.shard_bytes(tmp_path / "recut") == built.shard_bytes(tmp_path / "cut")
