@@ -216,6 +216,8 @@ def _block_start(block: int) -> int:
 
 def _clip(window: range, limits: range) -> range:
     """The steps of the window within the limits, or else the one nearest to it."""
+    if limits.start <= window.start and window.stop <= limits.stop:
+        return window
     start = min(max(window.start, limits.start), limits.stop - 1)
     return range(start, max(min(window.stop, limits.stop), start + 1))
 

@@ -157,12 +157,13 @@ class Manifest:
 
 def _fingerprint(content: dict[str, Any]) -> str:
     """A hash that identifies a dataset. It covers the shards through their checksums."""
+    nested = (dict, list)
 
     def fingerprinted(value: Any) -> Any:
         if isinstance(value, list):
-            return [fingerprinted(v) if isinstance(v, dict | list) else v for v in value]
+            return [fingerprinted(v) if isinstance(v, nested) else v for v in value]
         return {
-            key: fingerprinted(v) if isinstance(v, dict | list) else v
+            key: fingerprinted(v) if isinstance(v, nested) else v
             for key, v in value.items()
             if key not in _NOT_FINGERPRINTED
         }

@@ -41,10 +41,10 @@ class OpenShards:
 
     def read(self, step: int, shards: list[ShardKey], places: list[int]) -> list[Pack]:
         """Read packs of this step, each at a place in a shard, and open the shards ahead."""
-        upcoming, self._touched = self._upcoming(step), False
+        singles, self._touched = self._read_singly(step, shards, places), False
+        upcoming = {} if any(singles) else self._upcoming(step)  # checking would delay them too
         if moved := upcoming != self._last_upcoming:
             self._close_others(step, upcoming)
-        singles = self._read_singly(step, shards, places)
         needed = dict.fromkeys(key for key, pack in zip(shards, singles, strict=True) if not pack)
         openings = {key: self._open(*key, retry=True) for key in needed}
         opened = {key: opening.result() for key, opening in openings.items()}

@@ -60,10 +60,8 @@ class StepReader:
         if self._process != os.getpid():  # threads do not survive a fork
             self._start()
         datasets, packs = self.schedule.packs(number)
-        index, sizes = (
-            self._index(datasets, packs),
-            [self._pack_sizes[n] for n in datasets.tolist()],
-        )
+        index = self._index(datasets, packs)
+        sizes = [self._pack_sizes[n] for n in datasets.tolist()]
         shares = assign_to_ranks(
             pack_cost(index["real_tokens"], index["attention_cost"]), self._dp_size
         )
