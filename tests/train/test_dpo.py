@@ -120,3 +120,12 @@ def test_data_without_pairs_is_refused(make_dataset):
     batch = thdpack.Batch.from_pack(thdpack.open(make_dataset([[1, 2], [3, 4]], pack_size=4))[0], 0)
     with pytest.raises(SystemExit, match="holds more than pairs"):
         runpy.run_path(EXAMPLE)["pairs_of"](batch)
+
+
+def test_a_filler_has_no_pairs_and_a_backward_pass(models):
+    cp, model = thdpack.ContextParallel("torch", device="cpu"), open_model(models[0])
+    thdpack.bind(model, cp)
+    losses = runpy.run_path(EXAMPLE)["pair_losses"](model, model, cp.split(thdpack.Batch.filler(8)))
+    losses.sum().backward()
+    assert losses.shape == (0,)
+    assert all(not parameter.grad.any() for parameter in model.parameters())

@@ -135,9 +135,11 @@ def test_a_killed_build_resumes_to_the_same_bytes(recipe, tmp_path):
 
 def test_ray_gives_the_local_bytes(recipe, tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    built.build(recipe, tmp_path / "local", pack_size=256, validation=0.3)
+    options = dict(pack_size=256, validation=0.3, share_prefixes=True, deduplicate=True)
+    assert built.build(recipe, tmp_path / "local", **options).manifest.extras.trees
     flags = ["--tokenizer", "bytes", "--pack-size", 256, "--backend", "magi"]
-    flags += ["--validation", 0.3, "--workers", 1, "--executor", "ray", "--out", tmp_path / "ray"]
+    flags += ["--validation", 0.3, "--share-prefixes", "--deduplicate"]
+    flags += ["--workers", 1, "--executor", "ray", "--out", tmp_path / "ray"]
     command = [sys.executable, "-m", "thdpack", "build", recipe, *flags]
     subprocess.run(list(map(str, command)), check=True, timeout=600)
     for split in ("", "validation"):
