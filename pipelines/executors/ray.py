@@ -78,7 +78,7 @@ def on_ray(workers: int | None, address: str | None) -> Iterator[RayExecutor]:
 def _connect(ray: Any, address: str) -> dict[str, str]:
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Ray reports a timeout as a bare Exception
         raise ThdpackError(
             f"No Ray cluster answers at {address}: {error}\nCheck --ray-address, or leave it out "
             "to start Ray on this machine."
@@ -100,14 +100,20 @@ def start_private(ray: Any, cpus: int | None) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     private = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     with _environment(WORKER_ENVIRONMENT | private | {"RAY_USAGE_STATS_ENABLED": "0"}):
-        ray.init(
-            address="local",
-            num_cpus=cpus,
-            include_dashboard=False,
-            object_store_memory=1 << 27,  # only tasks and their small results pass through it
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
+        try:
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                object_store_memory=1 << 27,  # only tasks and their small results pass through it
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        except Exception as error:  # Ray reports a timeout as a bare Exception
+            raise ThdpackError(
+                f"Ray did not start on this machine: {error}\nIf the machine is busy, run the same "
+                "command again. Or leave out --executor ray, which one machine does not need."
+            ) from None
     return {"HOME": real_home}
 
 

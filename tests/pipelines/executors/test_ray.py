@@ -4,10 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import built
+import pytest
 from built import build
+
+from thdpack import ThdpackError
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
 
@@ -25,6 +29,19 @@ def test_an_instance_of_its_own_reports_a_bad_row(tmp_path):
     )
     assert result.returncode == 1 and "a.jsonl, line 2: " in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("address", [None, "auto"])
+def test_a_start_that_times_out_is_explained(address, tmp_path, monkeypatch):
+    def init(**_):
+        raise Exception("The current node timed out during startup.")
+
+    stalled = types.SimpleNamespace(init=init, is_initialized=lambda: False, shutdown=lambda: None)
+    monkeypatch.setitem(sys.modules, "ray", stalled)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    remedy = "--ray-address" if address else "--executor ray"
+    with pytest.raises(ThdpackError, match=f"timed out during startup.\n.*{remedy}"):
+        build([{"text": "one"}], tmp_path, executor="ray", ray_address=address)
 
 
 def test_two_nodes_give_the_local_bytes_though_one_is_lost(tmp_path):
