@@ -26,6 +26,13 @@ PREFERENCE = Risk(
     remedy="For pairs, give 'chosen' and 'rejected' with --format pairs. To train on one side, "
     "name its field with --completion-field or --messages-field.",
 )
+LOSS_FIELD = Risk(
+    stems="",  # it is known by the option
+    kinds=("preference",),
+    meaning="is the one meant by --loss-field",
+    remedy="A preference pair has weights only on its messages. To have a row's number in the "
+    "batch, give --keep-fields.",
+)
 _MASK_STEMS = (
     "(un|no)?(mask|loss|train|learn)|weight|label|target|supervis|ignore|skip|exclude|kto"
     "|(un)?desirable"
@@ -53,7 +60,8 @@ _RISKS = (
         stems=_MASK_STEMS,
         kinds=("text",),
         meaning=_WHAT_TO_TRAIN,
-        remedy="All of a text is trained on. To train on a part, give 'prompt' and 'completion'.",
+        remedy="If it is the weight of the whole text, name it with --loss-field. To train on a "
+        "part, give 'prompt' and 'completion'.",
     ),
     Risk(
         stems=_MASK_STEMS,

@@ -102,7 +102,9 @@ class SourceOptions:
         "The field that holds a system prompt. [default: system, system_prompt, ...]", metavar="F"
     )
     loss_field: str | None = option(
-        "A key of rows, messages or parts that is 0 or false for text not to train on.", metavar="F"
+        "A key of rows, messages or parts that holds a loss weight, or false for text not to train "
+        "on.",
+        metavar="F",
     )
     ignore_fields: str | None = option(
         "Optional fields to leave unread, with no warning, such as label.", metavar="F,F"

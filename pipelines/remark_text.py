@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from thdpack.packing.format.manifest import Remark, Source, SourceFile
-from thdpack.pipelines.field_risks import PREFERENCE, Risk, is_worth_keeping, risk_of, snake_case
+from thdpack.pipelines.field_risks import (
+    LOSS_FIELD,
+    PREFERENCE,
+    Risk,
+    is_worth_keeping,
+    risk_of,
+    snake_case,
+)
 from thdpack.pipelines.remark_totals import OTHER_FIELDS
 from thdpack.pipelines.remarks import NOTES, Note
 from thdpack.pipelines.wording import plural
@@ -91,6 +98,9 @@ def _risk_in(source: Source, path: str) -> Risk | None:
     options, risk = source.settings, risk_of(path, source.kind)
     if risk is PREFERENCE and (options.get("completion_field") or options.get("messages_field")):
         return None
+    named = snake_case(str(options.get("loss_field", "")))
+    if source.kind in LOSS_FIELD.kinds and snake_case(path) == named != "":
+        risk = LOSS_FIELD
     left_out = map(snake_case, str(options.get("ignore_fields", "")).split(","))
     return None if snake_case(path) in left_out else risk
 

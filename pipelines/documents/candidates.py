@@ -17,6 +17,7 @@ from thdpack.pipelines.documents.messages import preference, spellings
 from thdpack.pipelines.documents.messages.lists import as_messages, is_message
 from thdpack.pipelines.documents.messages.loss_flags import as_number
 from thdpack.pipelines.documents.messages.values import is_list, parse_if_printed
+from thdpack.pipelines.documents.token_pairs import find_id_fields
 from thdpack.pipelines.documents.token_rows import OTHER_ID_FIELDS, holds_ids
 from thdpack.pipelines.options import RowFormat, SourceOptions
 from thdpack.pipelines.rows import Row
@@ -49,11 +50,7 @@ _RARER_PAIRS = tuple(Candidate(RowFormat.PAIRS, names) for names in spellings.RA
 
 def find_candidate(sample: list[Row], found: list[str], options: SourceOptions) -> Candidate:
     """The format of these rows, whose fields are `found`."""
-    candidate = (
-        _from_options(options)
-        or _from_sides(sample, found, options)
-        or _from_field_names(sample, found, options.format)
-    )
+    candidate = _from_options(options) or _from_rows(sample, found, options)
     names = set(map(plain_name, found))
     missing = [name for name in candidate.fields if plain_name(name) not in names]
     if sample and missing:
@@ -91,6 +88,29 @@ def _from_options(options: SourceOptions) -> Candidate | None:
             "Give just one."
         )
     return candidate
+
+
+def _from_rows(sample: list[Row], found: list[str], options: SourceOptions) -> Candidate:
+    """`chosen_ids` may list other things than tokens, so such pairs come last, unless asked for."""
+    if options.format == RowFormat.TOKENS and (pairs := _from_ids_of_sides(sample, found, options)):
+        return pairs
+    try:
+        by_sides = _from_sides(sample, found, options)
+        return by_sides or _from_field_names(sample, found, options.format)
+    except NoFieldsError:
+        pairs = _from_ids_of_sides(sample, found, options)
+        if pairs is None or options.format not in (None, RowFormat.PAIRS):
+            raise
+        return pairs
+
+
+def _from_ids_of_sides(
+    sample: list[Row], found: list[str], options: SourceOptions
+) -> Candidate | None:
+    names = find_id_fields(sample, ignored_names(options))
+    if names is None or "input_ids" in map(plain_name, found):
+        return None
+    return Candidate(RowFormat.TOKENS, tuple(filter(None, names)), is_preference=True)
 
 
 def _from_sides(sample: list[Row], found: list[str], options: SourceOptions) -> Candidate | None:

@@ -26,6 +26,7 @@ from thdpack.pipelines.documents.fields import (
 from thdpack.pipelines.documents.kept_fields import describe_kept, find_kept
 from thdpack.pipelines.documents.messages import preference, spellings
 from thdpack.pipelines.documents.messages.loss_flags import as_number
+from thdpack.pipelines.documents.token_pairs import OPTIONAL_PAIR_FIELDS
 from thdpack.pipelines.documents.token_rows import OPTIONAL_TOKEN_FIELDS
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
 from thdpack.pipelines.options import Overlong, RowFormat, SourceOptions, Targets
@@ -62,8 +63,12 @@ def _as_preference(
     detected = replace(
         detected, kind=SourceKind.PREFERENCE, preference=names, targets=Targets.ASSISTANT
     )
-    row = next(row for row in sample if preference.is_side(optional(row, names.chosen)))
-    alone = f"To train on the chosen side alone, give {preference.flags_for_chosen(row, detected)}"
+    if detected.shape == RowFormat.TOKENS:
+        alone = "To train on the chosen side alone, give it whole as 'input_ids'."
+    else:
+        row = next(row for row in sample if preference.is_side(optional(row, names.chosen)))
+        flags = preference.flags_for_chosen(row, detected)
+        alone = f"To train on the chosen side alone, give {flags}"
     if options.overlong == Overlong.SPLIT:
         raise ThdpackError(
             "The rows are preference pairs, which stay in one pack and so cannot be split. Give "
@@ -83,29 +88,21 @@ def _describe(
     """Complete a candidate with its optional fields, its description and its chat template."""
     shape, names = candidate.shape, candidate.fields
     if shape == RowFormat.TOKENS:
-        left_out = ignored_names(options)
-        named = [plain_name(options.loss_field)] if options.loss_field else []
-        others = (n for n in (*OPTIONAL_TOKEN_FIELDS, *named) if n not in left_out)
-        read = tuple(dict.fromkeys((plain_name(names[0]), *others)))
-        filled = {plain_name(key) for row in sample for key in row if row[key] is not None}
-        seen = [name for name in read if name in filled]
-        description = f"token ids in {listing(seen or names)}"
-        return DetectedFormat(
-            kind=SourceKind.TOKENS,
-            shape=shape,
-            fields=read,
-            description=description,
-            masked=True,
-            loss_field=options.loss_field,
-        )
+        return _describe_ids(candidate, sample, options)
     if tokenizer is None:
         raise ThdpackError(
             f"The rows are {candidate}, which needs a tokenizer. Give --tokenizer a Hub name, a "
             "folder, or `bytes`."
         )
     if shape == RowFormat.TEXT:
+        named = options.loss_field
+        weight = named if named and plain_name(named) not in ignored_names(options) else None
         return DetectedFormat(
-            kind=SourceKind.TEXT, shape=shape, fields=names, description=f"text in {names[0]!r}"
+            kind=SourceKind.TEXT,
+            shape=shape,
+            fields=(*names, weight) if weight else names,
+            description=f"text in {names[0]!r}",
+            loss_field=weight,
         )
     if shape == RowFormat.SEGMENTS:
         return DetectedFormat(
@@ -117,6 +114,28 @@ def _describe(
             loss_field=options.loss_field,
         )
     return _describe_replies(candidate, sample, options, tokenizer, template)
+
+
+def _describe_ids(
+    candidate: Candidate, sample: list[Row], options: SourceOptions
+) -> DetectedFormat:
+    """`_describe` for token ids."""
+    named = [plain_name(options.loss_field)] if options.loss_field else []
+    label, beside = "token ids", (*OPTIONAL_TOKEN_FIELDS, *named)
+    if candidate.is_preference:
+        label, beside = "preference pairs of token ids", OPTIONAL_PAIR_FIELDS
+    others = (name for name in beside if name not in ignored_names(options))
+    read = tuple(dict.fromkeys((*map(plain_name, candidate.fields), *others)))
+    filled = {plain_name(key) for row in sample for key in row if row[key] is not None}
+    seen = [name for name in read if name in filled]
+    return DetectedFormat(
+        kind=SourceKind.TOKENS,
+        shape=candidate.shape,
+        fields=read,
+        description=f"{label} in {listing(seen or candidate.fields)}",
+        masked=True,
+        loss_field=options.loss_field,
+    )
 
 
 def _describe_replies(

@@ -12,10 +12,12 @@ from thdpack.pipelines.documents.fields import DetectedFormat, SourceKind, plain
 from thdpack.pipelines.documents.kept_fields import Places, keep_fields
 from thdpack.pipelines.documents.preference_pairs import as_pairs
 from thdpack.pipelines.documents.text import PairEncoder, TextEncoder
+from thdpack.pipelines.documents.token_pairs import TokenPairEncoder
 from thdpack.pipelines.documents.token_rows import TokenRowEncoder
 from thdpack.pipelines.documents.tokenizer.engine import Engine
 from thdpack.pipelines.documents.tokenizer.spec import TokenizerSpec
 from thdpack.pipelines.documents.unused_fields import count_unused
+from thdpack.pipelines.options import RowFormat
 from thdpack.pipelines.rows import Row
 
 
@@ -38,15 +40,18 @@ class Encoder:
         self._places: Places | None = None
         self._engine = None
         self._encode: Callable[[list[Row]], Encoded]
-        if row_format.kind == SourceKind.TOKENS:
-            vocab_size = tokenizer.vocab_size if tokenizer else None
+        vocab_size = tokenizer.vocab_size if tokenizer else None
+        if row_format.shape == RowFormat.TOKENS and row_format.preference:
+            self._encode = TokenPairEncoder(row_format, vocab_size).encode
+            return
+        if row_format.shape == RowFormat.TOKENS:
             token_rows = TokenRowEncoder(row_format, vocab_size)
             self._encode, self._places = token_rows.encode, token_rows.places
             return
         assert tokenizer is not None, "detect() asks for one"
         self._engine = Engine(tokenizer, input_bytes)
         if row_format.kind == SourceKind.TEXT:
-            self._encode = TextEncoder(row_format.fields[0], self._engine).encode
+            self._encode = TextEncoder(row_format, self._engine).encode
         elif row_format.template is None:
             self._encode = PairEncoder(row_format, self._engine).encode
         else:  # imported here so that other builds do not wait for Jinja

@@ -21,6 +21,7 @@ from thdpack.pipelines.documents.encoded import Encoded
 from thdpack.pipelines.documents.fields import DetectedFormat, KeptField, NoFieldsError, plain_name
 from thdpack.pipelines.documents.messages.loss_flags import as_number
 from thdpack.pipelines.documents.messages.values import is_blank_cell, is_list, parse_if_json
+from thdpack.pipelines.options import RowFormat
 from thdpack.pipelines.rows import Row, RowError
 
 # For a row of token ids: how many it lists, and which of them each token of its documents is.
@@ -99,7 +100,7 @@ def keep_fields(
     if encoded.loss_mask is not None:
         targets &= encoded.loss_mask
     targets[(encoded.lengths.cumsum() - encoded.lengths)[encoded.lengths > 0]] = False
-    adds_eos = row_format.template is None and places is None
+    adds_eos = row_format.template is None and row_format.shape != RowFormat.TOKENS
     errors, notes = dict[int, RowError](), dict[tuple[str, int], None]()
     for number, member, tokens in _units(encoded):
         row, own_targets = rows[number], targets[tokens]

@@ -10,6 +10,8 @@ from thdpack.pipelines.documents import fields
 from thdpack.pipelines.documents.encoded import SPELLS_CONTROL_TOKEN, Encoded
 from thdpack.pipelines.documents.fields import DetectedFormat
 from thdpack.pipelines.documents.masks import Mask, encode_with_masks
+from thdpack.pipelines.documents.messages.account import Account
+from thdpack.pipelines.documents.messages.loss_flags import read_flag
 from thdpack.pipelines.documents.messages.pairs import Pair, read_pair, read_sides
 from thdpack.pipelines.documents.tokenizer.engine import Engine, Lengths
 from thdpack.pipelines.documents.tokenizer.reference import Ids
@@ -92,10 +94,10 @@ class TextFrame:
 
 
 class TextEncoder:
-    """Encodes the text in one field. Every token is a target."""
+    """Encodes the text in one field. Every token is a target, with any weight of its row."""
 
-    def __init__(self, field: str, engine: Engine) -> None:
-        self._field = field
+    def __init__(self, row_format: DetectedFormat, engine: Engine) -> None:
+        self._format, self._field = row_format, row_format.fields[0]
         self._engine = engine
         self._frame = TextFrame(engine)
 
@@ -114,7 +116,22 @@ class TextEncoder:
             ids, lengths = self._tokenize(checked)
         self._frame.note_control_tokens(ids, lengths, remarks)
         ids, lengths, _ = self._frame.wrap(ids, lengths)
-        return Encoded(ids=ids, lengths=lengths, errors=errors, remarks=remarks)
+        encoded = Encoded(ids=ids, lengths=lengths, errors=errors, remarks=remarks)
+        name = self._format.loss_field
+        return self._weighted(encoded, rows, name) if name else encoded
+
+    def _weighted(self, encoded: Encoded, rows: list[Row], name: str) -> Encoded:
+        """The documents with the weights in their rows' field `name`."""
+        weights, errors, account = np.ones(len(rows)), {}, Account(self._format)
+        for number, row in enumerate(rows):
+            try:
+                flag = read_flag(name, fields.optional(row, name), account)
+            except RowError as error:
+                errors[number] = error
+            else:
+                weights[number] = 1 if flag is None else flag
+                encoded.remarks.notes.add("row_switched_off", number, flag is False)
+        return encoded.with_targets(weights.repeat(encoded.lengths)).rejecting(errors)
 
     def _checked(self, rows: list[Row], number: int, errors: dict[int, RowError]) -> str:
         """A row's text. For a bad row, record its error and give an empty text."""

@@ -102,7 +102,7 @@ class TokenRowEncoder:
         remarks = Remarks()
         for number, row in enumerate(rows):
             try:
-                results.append(self._documents(row, number, remarks))
+                results.append(self.documents(row, number, remarks))
             except RowError as error:
                 results.append(error)
         return Encoded.join(results, remarks)
@@ -112,7 +112,8 @@ class TokenRowEncoder:
         layout = self._layout(row, 0, Remarks())
         return len(layout.ids), np.concatenate(layout.cut(np.arange(len(layout.ids)), -1))
 
-    def _documents(self, row: Row, number: int, remarks: Remarks) -> Document | list[Document]:
+    def documents(self, row: Row, number: int, remarks: Remarks) -> Document | list[Document]:
+        """A row's document, or a packed row's several."""
         layout = self._layout(row, number, remarks)
         if len(layout.spans) == 1 and not layout.shifted:  # the usual row
             span, mask = layout.spans[0], layout.mask

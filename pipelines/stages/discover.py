@@ -19,11 +19,11 @@ from thdpack.pipelines.corpus.inheritance import (
     validation_fraction,
 )
 from thdpack.pipelines.corpus.vocabulary import Vocabulary, choose_vocabulary
-from thdpack.pipelines.documents import SourceKind, TokenizerSpec, load_tokenizer
+from thdpack.pipelines.documents import TokenizerSpec, load_tokenizer
 from thdpack.pipelines.documents.tokenizer.spec import BYTES
 from thdpack.pipelines.executors.job import Job
 from thdpack.pipelines.executors.task import cache_key
-from thdpack.pipelines.options import SourceOptions, recorded
+from thdpack.pipelines.options import RowFormat, SourceOptions, recorded
 from thdpack.pipelines.rows import InputFile
 from thdpack.pipelines.sources import Skipped, find_files
 from thdpack.pipelines.stages.detect import RowInput, detect_rows
@@ -169,7 +169,7 @@ def _inherit_tokenizer(
 ) -> tuple[TokenizerSpec | None, list[RowInput | PackedInput]]:
     """A packed dataset's tokenizer if any rows need one, and the sources as it reads them."""
     formats = [source.detected for source in sources if isinstance(source, RowInput)]
-    if all(detected.kind == SourceKind.TOKENS for detected in formats):
+    if all(detected.shape == RowFormat.TOKENS for detected in formats):
         return None, sources
     templated = any(detected.template_hash for detected in formats)
     tokenizer = original_tokenizer(origin) if templated else stored_tokenizer(origin)

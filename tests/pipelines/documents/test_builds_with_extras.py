@@ -78,6 +78,32 @@ def test_a_table_keeps_a_field_beside_named_ones(form, tmp_path, cli):
     assert "ref_chosen_logps" not in messages and "--keep-fields" in messages["reward"]
 
 
+@pytest.mark.parametrize("form", ["parquet", "csv"])
+def test_pairs_of_ids_need_no_tokenizer(form, tmp_path):
+    row = {"prompt_ids": [1, 2], "chosen_ids": [3], "rejected_ids": [4, 5]}
+    source = saved([row | {"chosen_q": [0.5], "rejected_q": [1, 2]}], tmp_path, form)
+    (pack,) = packs_of(built.build(source, tmp_path / "out", tokenizer=None, keep_fields="q"))
+    found = [(d.input_ids.tolist(), d.fields["q"][d.loss_mask].tolist(), d.group) for d in pack]
+    assert found == [([1, 2, 3], [0.5], 0), ([1, 2, 4, 5], [1, 2], 0)]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv"])
+def test_a_text_has_the_weight_in_a_named_field(form, tmp_path):
+    weights = {"ab": 0.5, "cd": None, "ef": 0, "gh": -1, "i" * 9: 2}
+    source = saved([{"text": text, "w": w} for text, w in weights.items()], tmp_path, form)
+    built.build(source, tmp_path / "split", loss_field="w", on_error="skip", pack_size=4)
+    assert built.ledger(tmp_path / "split")["dropped"].keys() == {"no_targets", "bad_message"}
+    (pack,) = packs_of(built.build(tmp_path / "split", tmp_path / "joined"))
+    found = {int(each.origin["row"]): each.weights.tolist() for each in pack}
+    assert found == {0: [0, 0.5, 0.5], 1: [0, 1, 1], 4: [0] + [2] * 9}
+
+
+def test_a_named_weight_beside_a_pair_is_warned_of(tmp_path, cli):
+    built.build(PAIRS[:1], tmp_path, loss_field="reward")
+    ignored = json.loads(cli("inspect", tmp_path, "--json").output)["ignored"]
+    assert [field["name"] for field in ignored if field["warning"]].count("reward") == 1
+
+
 def weighted_chats(weights):
     chats = [turns(f"q{n}", "a", "r", "b") for n in range(len(weights))]
     for messages, weight in zip(chats, weights, strict=True):

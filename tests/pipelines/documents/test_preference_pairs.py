@@ -9,6 +9,7 @@ from encoding_helpers import (
     auto_tokenizer,
     documents,
     encode,
+    encoder_for,
     runs,
     spec_of,
     template,
@@ -165,6 +166,47 @@ def test_what_is_no_pair():
     assert kind(SAME_PAIR["swift"], ignore_fields="rejected_response") == "chat"
     assert kind(plain | {"rejected": True}) == "chat"
     assert kind({"text": "a", **TEXTS}) == "text"
+    assert kind(plain | {"chosen_ids": [1], "rejected_ids": [2]}) == "chat"
     assert kind(CONVERSATIONAL[1], messages_field="chosen") == "chat"
     with pytest.raises(ThdpackError, match="cannot be split"):
         kind(CONVERSATIONAL[0], overlong="split")
+
+
+def test_ids_are_read_as_trl_collates_them():
+    from trl.trainer.dpo_trainer import DataCollatorForPreference
+
+    row = {"prompt_ids": [1, 2, 3], "chosen_ids": [4, 5], "rejected_ids": [4, 6]}
+    batch = DataCollatorForPreference(pad_token_id=0)([row])
+    expected = list(
+        zip(*(batch[k].tolist() for k in ("input_ids", "completion_mask")), strict=True)
+    )
+    assert documents(encode([row], None)) == expected
+    assert documents(encode([row | TEXTS], None, format="tokens")) == expected
+    labelled = {
+        "prompt_input_ids": [1],  # which labels make needless
+        "chosen_input_ids": [1, 2, 3, 4, 5],
+        "chosen_labels": [-100, -100, -100, 4, 5],
+        "rejected_input_ids": [1, 2, 3, 4, 6, 0],
+        "rejected_labels": [-100, -100, -100, 4, 6, -100],
+        "rejected_attention_mask": [1, 1, 1, 1, 1, 0],
+    }
+    assert documents(encode([labelled], None)) == expected
+    whole = {"input_ids_chosen": [1, 2, 3], "input_ids_rejected": [1, 2, 4]}
+    assert documents(encode([whole], None)) == [([1, 2, 3], [0, 0, 1]), ([1, 2, 4], [0, 0, 1])]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"chosen_ids": [1, 2, 3], "rejected_ids": [1, 2, 4]}, "bad_pair"),
+        ({"rejected_ids": []}, "bad_pair"),
+        ({"rejected_attention_mask": [1, 2]}, "bad_pair"),
+        ({"prompt_ids": None}, "null_field"),
+        ({"chosen_ids": [999]}, "bad_token_id"),
+    ],
+)
+def test_a_bad_pair_of_ids_is_one_bad_row(fault, reason):
+    good = {"prompt_ids": [1, 2], "chosen_ids": [3], "rejected_ids": [4, 5]}
+    encoder = encoder_for([good], "bytes")
+    assert encoder.encode([good | fault]).errors[0].reason == reason
+    assert encoder.encode([good | fault, good]).ids.tolist() == [1, 2, 3, 1, 2, 4, 5]
