@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.schedule import Schedule
+from thdpack.train.model.chat_template import template_warning
 from thdpack.train.model.companions import Companions, find_companions
 from thdpack.train.model.packed_model import PackedModel
 from thdpack.train.model.support import check_fits
@@ -27,7 +28,8 @@ def check_against_model(
 
     Returns the model's companions, with whose tokenizer the data was compared.
     """
-    datasets = [*datasets_after(resolved.blend, step), *resolved.held_out.datasets]
+    trained_on = datasets_after(resolved.blend, step)
+    datasets = [*trained_on, *resolved.held_out.datasets]
     for dataset in datasets:
         model.context_parallel.check(dataset)
     for text in _first_of({d: check_fits(model.causal_lm.config, d) for d in datasets}):
@@ -35,6 +37,8 @@ def check_against_model(
     companions = find_companions(options.model, warn)
     if companions is not None:
         check_tokenizer(companions, datasets, warn, allow=options.allow_other_tokenizer)
+        if options.out and (other_template := template_warning(companions, trained_on)):
+            warn(other_template)
     return companions
 
 
