@@ -5,7 +5,7 @@ import json
 import click
 
 
-@click.command("inspect")
+@click.command("inspect", short_help="Describe a dataset or a blend.")
 @click.argument("folder", metavar="DIR_OR_BLEND")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 @click.option(

@@ -11,6 +11,7 @@ _ORDER = ("global_batch", "seed", "balance_window")
 
 @click.command(
     "show",
+    short_help="Print the documents of one pack, or of a training step.",
     cls=ConfigurableCommand,
     borrowed=("dataset", *_ORDER),
     context_settings={"ignore_unknown_options": True},  # so that -1 is a PACK
@@ -34,10 +35,23 @@ _ORDER = ("global_batch", "seed", "balance_window")
 )
 @click.option("--step", type=click.IntRange(min=1), metavar="N", help="A training step, from 1.")
 @click.option("--json", "as_json", is_flag=True, help="List the step's documents as JSON.")
-@click.option("--global-batch", type=click.IntRange(min=1), metavar="PACKS", help="The run's.")
-@click.option("--seed", type=click.IntRange(min=0), metavar="S", help="The run's. [default: 0]")
 @click.option(
-    "--balance-window", type=click.IntRange(min=1), metavar="STEPS", help="The run's. [default: 1]"
+    "--global-batch",
+    type=click.IntRange(min=1),
+    metavar="PACKS",
+    help="With --step: the run's packs in a step.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    metavar="S",
+    help="With --step: the run's seed. [default: 0]",
+)
+@click.option(
+    "--balance-window",
+    type=click.IntRange(min=1),
+    metavar="STEPS",
+    help="With --step: the run's balance window. [default: 1]",
 )
 def command(
     dataset: str,

@@ -11,10 +11,12 @@ from thdpack.pipelines.remark_text import brief_note, field_list, ignored_of, no
 from thdpack.pipelines.reports.phrases import (
     DROP_REASONS,
     describe_extras,
+    describe_gap,
     describe_sharing,
+    overlong_hint,
     sharing_hint,
 )
-from thdpack.pipelines.wording import gap_to_bound, percent, plural, skipped_list
+from thdpack.pipelines.wording import percent, plural, skipped_list
 
 
 def build_summary(dataset: Dataset, seconds: float) -> str:
@@ -34,10 +36,12 @@ def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
         f"  Tokens     {totals.real:,} real ({percent(totals.real, positions)} of positions), "
         f"{plural(totals.targets, 'target')}"
     )
+    gap = describe_gap(
+        totals.packs, planning.lower_bound, planning.partitions, trees=manifest.extras.trees
+    )
     yield (
         f"  Padding    {percent(totals.alignment_padding, positions)} for alignment, "
-        f"{percent(totals.tail_padding, positions)} in tails; "
-        f"{gap_to_bound(totals.packs, planning.lower_bound, planning.partitions)}"
+        f"{percent(totals.tail_padding, positions)} in tails; {gap}"
     )
     if totals.shared:
         yield f"  Trees      {describe_sharing(totals.real, totals.shared)}"
@@ -56,14 +60,14 @@ def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
         yield f"  {what} {size} {why}"
     for note in notes_of(manifest.sources):
         yield f"  {'Warning' if note.warning else 'Note':<10} {brief_note(note.name, note.count)}"
-    if hint := sharing_hint(manifest.description.shareable):
-        yield f"  Hint       {hint}"
+    hints = overlong_hint(asdict(ledger)), sharing_hint(manifest.description.shareable)
+    yield from (f"  Hint       {hint}" for hint in hints if hint)
     if ignored := ignored_of(manifest.sources):
         yield f"  Ignored    {field_list(ignored)}"
     if skipped := manifest.description.skipped:
         yield f"  Skipped    {skipped_list(skipped)}"
     if (dataset.location / REJECTS).exists():
         yield f"  Rejects    listed in {dataset.location / REJECTS}"
-    if manifest.tokenizer:
-        engines = " and ".join(manifest.tokenizer.engines)
-        yield f"  Tokenizer  {manifest.tokenizer.name}" + (f", run by {engines}" if engines else "")
+    if tokenizer := manifest.tokenizer:
+        engines = " and ".join(each for each in tokenizer.engines if each != tokenizer.name)
+        yield f"  Tokenizer  {tokenizer.name}" + (f", run by {engines}" if engines else "")

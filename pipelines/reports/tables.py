@@ -8,11 +8,13 @@ from thdpack.pipelines.config.band import LengthBand
 from thdpack.pipelines.reports.phrases import (
     DROP_REASONS,
     describe_extras,
+    describe_gap,
     describe_sharing,
+    overlong_hint,
     sharing_hint,
 )
 from thdpack.pipelines.reports.summary import Summary
-from thdpack.pipelines.wording import byte_size, gap_to_bound, percent, plural, skipped_list
+from thdpack.pipelines.wording import byte_size, percent, plural, skipped_list
 
 _MOST_SOURCES = 40
 
@@ -39,7 +41,7 @@ def overview(summary: Summary) -> list[tuple[str, str]]:
         ("Readable by", _readers(s["readers"], trees)),
         ("Tokenizer", _tokenizer(s)),
         ("Packs", f"{s['packs']:,} in {plural(s['shards'], 'shard')}, {byte_size(s['bytes'])}"),
-        ("Planning", _planning(s["packs"], s["planning"])),
+        ("Planning", _planning(s["packs"], s["planning"], trees)),
         (
             "Documents",
             f"{s['documents']:,}; in a pack {each['min']:,} to {each['max']:,}, "
@@ -120,8 +122,8 @@ def remark_lines(summary: Summary) -> list[tuple[str, str]]:
     shown = summary["notes"] + [field for field in summary["ignored"] if field["warning"]]
     shown.sort(key=lambda finding: not finding["warning"])
     lines = [("Warning" if each["warning"] else "Note", each["message"]) for each in shown]
-    if hint := sharing_hint(summary["shareable"]):
-        lines.append(("Hint", hint))
+    hints = overlong_hint(summary["ledger"]), sharing_hint(summary["shareable"])
+    lines += [("Hint", hint) for hint in hints if hint]
     if summary["skipped"]:
         lines.append(("Skipped", skipped_list(summary["skipped"], most=20)))
     return lines
@@ -195,8 +197,8 @@ def _tokenizer(summary: Summary) -> str:
     return f"{tokenizer['name']}{ran}; {ids}"
 
 
-def _planning(packs: int, planning: dict[str, Any]) -> str:
-    gap = gap_to_bound(packs, planning["lower_bound"], planning["partitions"])
+def _planning(packs: int, planning: dict[str, Any], trees: bool) -> str:
+    gap = describe_gap(packs, planning["lower_bound"], planning["partitions"], trees=trees)
     methods = "; ".join(planning["methods"])
     for method in Method:  # a manifest has older names for some
         methods = methods.replace(method, method.name.lower().replace("_", " "))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from thdpack.train.model.probe import Needs
 
 
-@click.command("doctor")
+@click.command("doctor", short_help="Report the GPU and the attention backends, and test them.")
 @flags(DoctorOptions)
 def command(**given: Any) -> None:
     """Report the GPU, torch, cuDNN, Transformer Engine and MagiAttention, and test them.

@@ -16,7 +16,12 @@ from thdpack.train.options import TrainOptions
 from thdpack.train.preflight import ResolvedOptions, resolve
 
 
-@click.command("train", cls=ConfigurableCommand, alternatives=[["steps"], ["epochs"]])
+@click.command(
+    "train",
+    short_help="Train a Hugging Face model on a dataset or a blend.",
+    cls=ConfigurableCommand,
+    alternatives=[["steps"], ["epochs"]],
+)
 @click.argument("dataset", metavar="DIR_OR_BLEND")
 @flags(TrainOptions)
 def command(**given: Any) -> None:

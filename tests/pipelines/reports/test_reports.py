@@ -139,6 +139,21 @@ def test_inspect_and_show_on_trees_with_weights_and_kept_fields(tmp_path, cli):
     assert [(bool(branch), float(left)) for branch, left in outlines] == [(False, 0), (True, 68.75)]
 
 
+@pytest.mark.parametrize(("short_rows", "share"), [(6, "40.00%"), (40, None)])
+def test_a_large_loss_of_overlong_documents_gets_a_remedy(short_rows, share, tmp_path, cli):
+    rows = [{"input_ids": [n] * 10} for n in range(short_rows)] + [{"input_ids": [1] * 40}]
+    source, out = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out"
+    flags = ["--pack-size", "20", "--backend", "torch", "--overlong", "drop", "--workers", "1"]
+    for text in (cli("build", source, "--out", out, *flags).stdout, cli("inspect", out).stdout):
+        found = re.search(r"Hint:? +(\S+) of the tokens were dropped.*larger --pack-size", text)
+        assert (found and found[1]) == share
+
+
+def test_the_list_of_commands_cuts_no_description_short(cli):
+    commands = cli("--help").stdout.partition("Commands:")[2]
+    assert len(commands.strip().splitlines()) == 7 and "..." not in commands
+
+
 def test_show_names_a_pairs_members(tmp_path, cli):
     source = write_rows(tmp_path / "a.jsonl", [{"prompt": "Hi", "chosen": "!", "rejected": "?"}])
     options = dict(tokenizer="bytes", pack_size=16, backend="te", workers=1)
