@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import printable
+from thdpack.packing.format.ledger import Count
 from thdpack.packing.format.manifest import total_ledger
 from thdpack.pipelines.driver.commit import REJECTS
 from thdpack.pipelines.remark_text import brief_note, field_list, ignored_of, notes_of
@@ -53,11 +54,11 @@ def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
     counts |= {"truncated": ledger.truncated, "repeats": ledger.repeated}
     yield "  Documents  " + ", ".join(f"{n.documents:,} {what}" for what, n in counts.items() if n)
     for reason, count in ledger.dropped.items():
-        what = "Held out  " if reason == "held_out" else "Dropped   "
-        why = f"({reason}: {DROP_REASONS[reason]})" if reason in DROP_REASONS else f"({reason})"
-        why = f"in {dataset.location / 'validation'}" if reason == "held_out" else why
-        size = f"{plural(count.documents, 'document')}, {plural(count.tokens, 'token')}"
-        yield f"  {what} {size} {why}"
+        if reason == "held_out":
+            yield f"  Held out   {_held_out(dataset, count)}"
+        else:
+            why = f"{reason}: {DROP_REASONS[reason]}" if reason in DROP_REASONS else reason
+            yield f"  Dropped    {_size(count)} ({why})"
     for note in notes_of(manifest.sources):
         yield f"  {'Warning' if note.warning else 'Note':<10} {brief_note(note.name, note.count)}"
     hints = overlong_hint(asdict(ledger)), sharing_hint(manifest.description.shareable)
@@ -71,3 +72,17 @@ def _lines(dataset: Dataset, seconds: float) -> Iterator[str]:
     if tokenizer := manifest.tokenizer:
         engines = " and ".join(each for each in tokenizer.engines if each != tokenizer.name)
         yield f"  Tokenizer  {tokenizer.name}" + (f", run by {engines}" if engines else "")
+
+
+def _held_out(dataset: Dataset, count: Count) -> str:
+    """What was held out and, since --overlong applies to it afterwards, what is left of that."""
+    split = dataset.validation()
+    if split is None:
+        return f"{_size(count)}, of which none was kept"
+    kept = total_ledger(split.manifest.sources).kept
+    left = "" if kept == count else f"; kept {_size(kept)}"
+    return f"{_size(count)}{left} in {split.location}"
+
+
+def _size(count: Count) -> str:
+    return f"{plural(count.documents, 'document')}, {plural(count.tokens, 'token')}"

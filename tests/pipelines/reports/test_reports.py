@@ -149,6 +149,17 @@ def test_a_large_loss_of_overlong_documents_gets_a_remedy(short_rows, share, tmp
         assert (found and found[1]) == share
 
 
+@pytest.mark.parametrize("overlong", ["drop", "truncate", "split"])
+def test_the_summary_says_what_the_validation_split_kept(overlong, tmp_path, cli):
+    rows = [{"input_ids": [n] * (10 + n % 2 * 20)} for n in range(40)]
+    source, out = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out"
+    flags = ["--pack-size", 20, "--backend", "torch", "--validation", 0.5, "--workers", 1]
+    text = cli("build", source, "--out", out, "--overlong", overlong, *flags).stdout
+    stored = sum(pack["cu_seqlens"][-1] for pack in read_packs(out / "validation"))
+    assert f" {stored} tokens in {out / 'validation'}" in text
+    assert ("; kept" in text) == (overlong != "split")
+
+
 def test_the_list_of_commands_cuts_no_description_short(cli):
     commands = cli("--help").stdout.partition("Commands:")[2]
     assert len(commands.strip().splitlines()) == 7 and "..." not in commands
