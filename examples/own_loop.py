@@ -1,6 +1,7 @@
-"""A loop of your own on `thdpack.load`, stopped and resumed: python own_loop.py DATASET"""
+"""A loop of your own on `thdpack.load`, stopped and resumed: python own_loop.py DATASET_OR_BLEND"""
 
 import sys
+from itertools import islice
 
 import torch
 
@@ -8,8 +9,7 @@ import thdpack
 
 
 def train(loader, model, optimizer, steps):
-    for _ in range(steps):
-        step = next(loader)
+    for step in islice(loader, steps):
         total = 0.0
         for batch in step.batches:
             targets = batch.targets()  # each document's, also where a tree shares them
@@ -25,7 +25,7 @@ def train(loader, model, optimizer, steps):
 
 def main(path):
     with thdpack.load(path, global_batch=2) as loader:
-        vocab_size = loader.dataset.manifest.vocab_size
+        vocab_size = max(dataset.manifest.vocab_size for dataset in loader.blend.datasets)
         # A bigram model, which needs no attention and so no boundaries.
         model = torch.nn.Sequential(
             torch.nn.Embedding(vocab_size, 16), torch.nn.Linear(16, vocab_size)
