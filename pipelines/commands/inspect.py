@@ -12,7 +12,7 @@ import click
     "--html",
     type=click.Path(dir_okay=False),
     metavar="FILE",
-    help="Also write a self-contained page with charts.",
+    help="Also write a self-contained page, with charts for a dataset.",
 )
 @click.option(
     "--global-batch",
