@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any, TypeGuard
 
@@ -19,7 +19,7 @@ from thdpack.pipelines.options import (
     SourceOptions,
     parse_token_count,
 )
-from thdpack.pipelines.sources import has_splits, read_text
+from thdpack.pipelines.sources import has_splits, is_iterable, read_text
 
 _TOP_KEYS = ("sources", "tokens", "validation")
 _OWN_KEYS = ("path", "name", "weight", "repeat", "source")
@@ -182,7 +182,7 @@ def _number(value: Any, key: str) -> float:
 
 def _source(entry: Any, index: int, file: Location | None, defaults: SourceOptions) -> SourceConfig:
     entry = path_as_text(entry)
-    is_rows = file is None and isinstance(entry, Iterable) and not _is_mapping(entry)
+    is_rows = file is None and is_iterable(entry) and not _is_mapping(entry)
     if isinstance(entry, str) or is_rows:
         entry = {"path": entry}
     own_keys = (*_OWN_KEYS, "rows") if file is None else _OWN_KEYS
@@ -223,7 +223,7 @@ def _path_or_rows(own: dict[str, Any], index: int, *, takes_rows: bool) -> tuple
     is_paths = isinstance(path, list | tuple) and all(
         isinstance(path_as_text(p), str) for p in path
     )
-    if takes_rows and isinstance(path, Iterable) and not is_paths:  # it can only mean rows
+    if takes_rows and is_iterable(path) and not is_paths:  # it can only mean rows
         return None, path
     needs = f"Source {index + 1} needs a `path`: a file, folder, glob, URL or hf:NAME."
     raise ValueError(f"{needs} Give rows or texts from Python as `rows`." if takes_rows else needs)

@@ -6,7 +6,7 @@ from thdpack.pipelines.sources.discovery import find_files
 from thdpack.pipelines.sources.hub import hub_rows, is_hub_name
 from thdpack.pipelines.sources.joining import JoinedBatch, join_small, short_runs
 from thdpack.pipelines.sources.lengths import as_lengths, read_lengths
-from thdpack.pipelines.sources.python import has_splits, rows_of
+from thdpack.pipelines.sources.python import has_splits, is_iterable, rows_of
 from thdpack.pipelines.sources.reading import lines_before, read_part, split_file
 from thdpack.pipelines.sources.skipping import Skipped
 from thdpack.pipelines.sources.spool import write_spool
@@ -22,6 +22,7 @@ __all__ = [
     "hub_rows",
     "is_bare_list",
     "is_hub_name",
+    "is_iterable",
     "join_small",
     "lines_before",
     "read_lengths",

@@ -27,7 +27,7 @@ def rows_of(source: Any) -> Iterator[Any]:
         return _frame_rows(source)
     if isinstance(source, str):
         source = [source]
-    if isinstance(source, Mapping | bytes) or not _is_iterable(source):
+    if isinstance(source, Mapping | bytes) or not is_iterable(source):
         raise ThdpackError(
             f"A source of type {type(source).__name__} is not a sequence of rows. Pass a path, a "
             "datasets.Dataset, an iterable of dicts or strings, or a recipe with the key `sources`."
@@ -61,7 +61,8 @@ def _is_a(value: object, module: str, *classes: str) -> bool:
     return library is not None and isinstance(value, tuple(getattr(library, c) for c in classes))
 
 
-def _is_iterable(value: object) -> bool:
+def is_iterable(value: object) -> bool:
+    """An Arrow table and a map-style torch dataset count, though they have no `__iter__`."""
     return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
 
 

@@ -3,6 +3,7 @@
 import copy
 
 import built
+import pyarrow as pa
 import pytest
 import yaml
 from built import build, ids_of, texts, write_texts
@@ -52,6 +53,12 @@ def test_bare_sources_and_a_generator_that_is_listed_twice(tmp_path):
         (3, 1, 0): ids_of("long text"),
         (3, 1, 1): ids_of("long text"),
     }
+
+
+def test_rows_that_can_only_be_indexed(tmp_path):
+    table = pa.table({"text": ["a"]})
+    build({"sources": [table, {"path": table}]}, tmp_path)
+    assert built.documents(tmp_path) == {(0, 0, 0): ids_of("a"), (1, 0, 0): ids_of("a")}
 
 
 def test_plan_takes_one_and_leaves_it_unchanged():
