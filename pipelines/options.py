@@ -90,6 +90,14 @@ def _iso_date(value: object) -> str:
         raise ThdpackError(f"--template-date is {value!r}; write it as 2025-01-31.") from None
 
 
+def _field_list(option: str, names: object) -> str | None:
+    if names is None or isinstance(names, str):
+        return names
+    if not isinstance(names, list | tuple):
+        raise ThdpackError(f"{option} is {names!r}. Give a field's name, or a list of names.")
+    return ",".join(map(str, names)) or None
+
+
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
     """How to read one source. Flags set these for all sources, and a recipe for each."""
@@ -145,8 +153,7 @@ class SourceOptions:
     def __post_init__(self) -> None:
         check_options(self)
         for name in FIELD_LISTS:
-            if isinstance(listed := getattr(self, name), list | tuple):
-                object.__setattr__(self, name, ",".join(map(str, listed)) or None)
+            object.__setattr__(self, name, _field_list(name, getattr(self, name)))
         if self.min_length and self.max_length and self.min_length > self.max_length:
             raise ThdpackError(
                 f"--min-length {self.min_length} is above --max-length {self.max_length}, so no "

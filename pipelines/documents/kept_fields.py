@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -157,9 +156,7 @@ def _numbers(column: str, value: Any, *, is_list: bool) -> NDArray[np.float64]:
 
 
 def _number(value: Any) -> float | None:
-    if value is None:
-        return np.nan
-    return float(value) if isinstance(value, Decimal) else as_number(value)
+    return np.nan if value is None else as_number(value)
 
 
 def _for_tokens(

@@ -6,6 +6,7 @@ and 1. If two flags cover the same text, they multiply, so False wins.
 
 import math
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from thdpack.pipelines.rows import RowError
 
 Flag = bool | float | None
 
+_NUMBERS = (str, int, float, np.generic, Decimal)
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 
@@ -33,7 +35,7 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, str) and (word := value.strip().casefold()) in _WORDS:
         return _WORDS[word]
     try:
-        return float(value) if isinstance(value, str | int | float | np.generic) else None
+        return float(value) if isinstance(value, _NUMBERS) else None
     except (ValueError, TypeError, OverflowError):
         return None
 

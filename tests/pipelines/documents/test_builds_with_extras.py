@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import built
@@ -12,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from encoding_helpers import template, turns
+
+from thdpack import ThdpackError
 
 PAIRS = [
     {
@@ -96,6 +99,17 @@ def test_a_text_has_the_weight_in_a_named_field(form, tmp_path):
     (pack,) = packs_of(built.build(tmp_path / "split", tmp_path / "joined"))
     found = {int(each.origin["row"]): each.weights.tolist() for each in pack}
     assert found == {0: [0, 0.5, 0.5], 1: [0, 1, 1], 4: [0] + [2] * 9}
+
+
+def test_a_weight_may_be_a_decimal_column(tmp_path):
+    rows = [{"prompt": "a", "completion": "b", "loss_weight": Decimal("0.25")}]
+    (pack,) = built.build(saved(rows, tmp_path, "parquet"), tmp_path / "out")
+    assert pack.weights.tolist() == [0, 0.25, 0.25]
+
+
+def test_fields_to_keep_are_names(tmp_path):
+    with pytest.raises(ThdpackError, match="keep_fields is True"):
+        built.build(PAIRS, tmp_path, keep_fields=True)
 
 
 def test_a_named_weight_beside_a_pair_is_warned_of(tmp_path, cli):
