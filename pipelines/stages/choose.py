@@ -63,6 +63,7 @@ def choose(job: Job, corpus: Corpus) -> Corpus:
         for number, lost in zip(task.sources, chosen.ledgers, strict=True):
             was = sources[number]
             sources[number] = replace(was, size=was.size - lost.read, ledger=was.ledger + lost)
+    _warn_of_emptied(job, corpus.sources, sources)
     return replace(corpus, sources=sources, spills=[spill for spill in spills if spill.size])
 
 
@@ -106,6 +107,14 @@ def _mention_repeats(job: Job, corpus: Corpus) -> None:
                 f"{record.name} has {plural(copies, 'repeat')} from its mixture, which "
                 "--deduplicate keeps. To drop them, give the dataset `repeat: 1` in a recipe."
             )
+
+
+def _warn_of_emptied(job: Job, before: list[TokenizedSource], after: list[TokenizedSource]) -> None:
+    for was, source in zip(before, after, strict=True):
+        if was.size and not source.size:
+            dropped = source.ledger.dropped.items()
+            counts = ", ".join(f"{count.documents} {reason}" for reason, count in dropped)
+            job.progress.warn(f"{source.record.name} has no document left ({counts}).")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -197,7 +197,7 @@ def test_an_input_that_is_listed_with_two_bands_is_no_duplicate_of_itself(tmp_pa
 
 
 def test_a_document_outside_its_band_does_not_displace_its_duplicate(tmp_path):
-    sources = [{"rows": ["long text", "a"], "max_length": 3}, ["a", "long text"]]
+    sources = [{"rows": ["long text", "a"], "max_length": 3}, {"rows": ["a", "long text"]}]
     build({"sources": sources}, tmp_path / "out", deduplicate=True)
     assert stored(tmp_path / "out") == {(0, 1, 0): "a", (1, 1, 0): "long text"}
 
@@ -321,3 +321,11 @@ def test_sharing_is_refused_for_te_and_can_change_without_tokenizing_again(tmp_p
     monkeypatch.setattr(encode.TokenizeTask, "run", lambda task: 1 / 0)
     trees = build(source, tmp_path / "out", share_prefixes=True)
     assert (len(trees), len(build(trees, tmp_path / "flat"))) == (1, 9)
+
+
+def test_a_source_that_loses_everything_is_warned_of(tmp_path, capsys):
+    sources = [{"rows": ["a", "long text"], "name": name} for name in ("old", "new")]
+    build({"sources": sources}, tmp_path, deduplicate=True, max_length=5)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert warning.endswith("no document left (1 above_max_length, 1 duplicate).")
+    assert "new" in warning
