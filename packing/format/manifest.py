@@ -28,6 +28,7 @@ MANIFEST = "manifest.json"
 SHARDS = "shards"  # the folder of the shard files
 VALIDATION = "validation"  # the folder of the validation split, itself a dataset
 WORK = ".thdpack-work"  # the folder of a build that is running or was interrupted
+RUN_RECORD = "thdpack-run.json"  # in a training run's folder, which is no dataset
 _INDEX_NAME = re.compile(r"index-[0-9a-f]{12}\.npy")
 
 # The fingerprint leaves out paths and names, so that the same data has the same one anywhere.
@@ -223,10 +224,16 @@ def read_manifest(folder: Location) -> Manifest:
     except NotADirectoryError:
         fault = "is a file. Give the folder that `thdpack build --out` wrote."
     except FileNotFoundError:
-        if {WORK, SHARDS} & set(folder.names()):
+        names = set(folder.names())
+        if {WORK, SHARDS} & names:
             fault = (
                 f"holds an unfinished build: it has no {MANIFEST}. "
                 "Run the same `thdpack build` command again to finish it."
+            )
+        elif RUN_RECORD in names:
+            fault = (
+                "is a training run's folder, not a dataset. Give the dataset that it trained on. "
+                "To see a step's documents, give this folder to `thdpack show` with --step N."
             )
         elif folder.exists():
             fault = f"is not a dataset: it has no {MANIFEST}. Make one with `thdpack build`."

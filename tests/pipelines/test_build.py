@@ -8,6 +8,7 @@ import pytest
 from built import EOS, build, count, ids_of, texts, write_rows, write_texts
 
 from thdpack import ThdpackError
+from thdpack.packing.dataset import Dataset
 from thdpack.pipelines.stages import read
 
 
@@ -195,3 +196,9 @@ def test_mistakes_get_a_message_and_leave_nothing(tmp_path, cli, flags, message)
     )
     assert result.exit_code == 1 and message in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_runs_folder_is_named_as_one(tmp_path):
+    (tmp_path / "thdpack-run.json").write_text("{}")
+    with pytest.raises(ThdpackError, match="is a training run's folder"):
+        Dataset(tmp_path)
