@@ -34,7 +34,7 @@ configs:
 | Real tokens | {totals.real:,} ({full} of all positions) |
 | Targets | {totals.targets:,} |
 
-| Source | Kind | Real tokens | Share |
+| Source | Kind | Documents' tokens | Share |
 |---|---|---:|---:|
 {sources}
 
