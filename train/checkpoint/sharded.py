@@ -152,7 +152,7 @@ def _unreadable(checkpoint: Path, cause: object) -> ThdpackError:
 
 def _tensors(model: torch.nn.Module, optimizer: AdamW) -> dict[str, Any]:
     """The model's and the optimizer's own tensors, by the names that a checkpoint gives them."""
-    moments = {name: optimizer.moments(parameter) for name, parameter in model.named_parameters()}
+    moments = {n: optimizer.moments(p) for n, p in model.named_parameters() if p.requires_grad}
     return {"model": model.state_dict(), "optimizer": moments}
 
 

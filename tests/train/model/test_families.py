@@ -21,9 +21,11 @@ from plain_training import (
     tiny_config,
 )
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint import FileSystemReader
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from thdpack.packing.errors import ThdpackError
+from thdpack.train.checkpoint.run_folder import RunFolder
 from thdpack.train.doctor.model_report import verdict
 from thdpack.train.model.probe import probe
 from thdpack.train.model.support import empty_model
@@ -94,6 +96,8 @@ def test_a_multimodal_model_resumes_and_is_exported_whole(cases, documents, tmp_
     run(replace(settings, steps=1))
     expected, trained = reference(settings, documents)
     assert_same_steps(run(replace(settings, resume=True)), expected[1:])
+    saved = FileSystemReader(RunFolder(tmp_path).checkpoint(2)).read_metadata().state_dict_metadata
+    assert {name.partition(".")[0] for name in saved if "vision_tower" in name} == {"model"}
 
     source = Path(settings.model)
     before, after = (load_file(folder / "model.safetensors") for folder in (source, tmp_path))
