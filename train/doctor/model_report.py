@@ -81,3 +81,4 @@ def _describe_delta_layers(needs: Needs) -> Iterator[str]:
             yield f"They run on PyTorch, which is slower, since flash-linear-attention {reason}"
         else:
             yield "They run on flash-linear-attention, if it passes a trial at the start of a run"
+        yield "They cannot take the trees of data built with --share-prefixes"

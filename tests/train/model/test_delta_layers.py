@@ -140,6 +140,7 @@ def test_a_cp_size_that_the_heads_do_not_allow_is_refused_without_weights():
 def test_doctor_gives_the_cp_sizes_and_the_kernel(cases):
     report = list(describe_model(examine_model(cases["qwen3_5"].model), [1, 2, 3, 4, 8]))
     assert "2 gated delta-rule layer(s) with 4 value heads of size 12, which allow" in report[1]
+    assert "cannot take the trees" in report[3]
     assert "flash-linear-attention" in report[2]
     assert "torch  CP size 1, 2, 4: yes" in report
     assert any(line.startswith("torch  CP size 3, 8: no, since") for line in report)
