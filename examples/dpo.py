@@ -38,11 +38,11 @@ def train(path, name, reference_name, out, backend="torch", steps=3):
     model, reference = (AutoModelForCausalLM.from_pretrained(n) for n in (name, reference_name))
     for each in (model, reference):
         thdpack.bind(each.to(cp.device, torch.float32), cp)
-    cp.check(thdpack.open(path))
     policy = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
     with thdpack.load(path, global_batch=2) as loader:
+        cp.check(loader.blend)
         for _ in range(steps):
             step, total = next(loader), 0
             pairs = sum(len(pairs_of(batch)) for batch in step.batches)

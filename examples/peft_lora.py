@@ -22,11 +22,11 @@ def train(path, name, out, backend="torch", steps=3):
     torch.manual_seed(0)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
     thdpack.bind(model, cp)
-    cp.check(thdpack.open(path))
     parallel = torch.nn.parallel.DistributedDataParallel(model.train())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
     with thdpack.load(path, global_batch=2) as loader:
+        cp.check(loader.blend)
         for _ in range(steps):
             step, total = next(loader), torch.zeros((), device=cp.device)
             for batch in step.batches:

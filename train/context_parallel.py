@@ -3,16 +3,18 @@
 Shapes are those of `backends/protocol.py`. This module does not import transformers.
 """
 
+import contextlib
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from thdpack.packing.blend import Blend
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import check_backend, takes_trees
@@ -34,6 +36,16 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 def outside_graphs(function: FunctionT) -> FunctionT:
     """Keep a function out of `torch.compile`'s graphs. Torch's own decorator loses its types."""
     return cast(FunctionT, torch.compiler.disable(function))
+
+
+@contextlib.contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """A backend keeps the masks that it makes, and autograd would refuse those of that mode."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
 
 
 class _NotBoundError(ThdpackError, AttributeError):
@@ -163,7 +175,7 @@ class LocalBatch:
         )
         if torch.is_autocast_enabled(q.device.type):  # RoPE and norms may have left float32
             q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-        with torch.autocast(q.device.type, enabled=False):
+        with torch.autocast(q.device.type, enabled=False), _outside_inference_mode():
             return self._backend.attend(q, k, v, self._plan, variant, sinks)
 
     @property
@@ -199,6 +211,11 @@ class ContextParallel:
         static_shapes: bool = False,
     ) -> None:
         check_backend(backend)
+        if group is not None and not hasattr(group, "rank"):
+            raise ThdpackError(
+                f"group is {group!r}. Give the process group that shares each pack, such as "
+                'mesh.get_group("cp"), or leave it out for a single rank.'
+            )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -224,6 +241,10 @@ class ContextParallel:
 
         It does not wait for the device, so the next batch can be split while this one is computed.
         """
+        if not isinstance(batch, Batch):
+            raise ThdpackError(
+                f"split takes a Batch, not a {type(batch).__name__}. Give it each of step.batches."
+            )
         if not batch.input_ids.is_cpu:
             raise ThdpackError(
                 f"The batch is on {batch.input_ids.device}. Leave it on the CPU: split copies "
@@ -242,13 +263,19 @@ class ContextParallel:
             self._weights_watch.see(local)
         return local
 
-    def check(self, dataset: Dataset) -> None:
-        """Refuse now a dataset of which `split` would refuse a pack. One rank's call is enough."""
+    def check(self, dataset: Dataset | Blend) -> None:
+        """Refuse now data of which `split` would refuse a pack. One rank's call is enough."""
+        if not isinstance(dataset, Dataset | Blend):
+            raise ThdpackError(
+                f"check takes opened data, not a {type(dataset).__name__}. Give it loader.blend, "
+                "or thdpack.open(path)."
+            )
         dataset.require(self.backend, self.size, self._setup.options)
-        if self._delta_layers:
-            dataset.require_flat(_RECURRENT, self.backend, self.size)
-        for limit in self._limits:
-            limit.check_dataset(dataset)
+        for each in dataset.datasets if isinstance(dataset, Blend) else [dataset]:
+            if self._delta_layers:
+                each.require_flat(_RECURRENT, self.backend, self.size)
+            for limit in self._limits:
+                limit.check_dataset(each)
 
     def start(self, say: Callable[[str], object] = _LOG.warning) -> None:
         """Load the backend's library now, and not in the first `split`. All ranks call this.

@@ -149,6 +149,19 @@ def test_without_a_group_a_process_holds_every_token_and_no_pad_id(make_dataset)
         local.attend(q, q, q)
 
 
+def test_a_wrong_kind_of_argument_gets_the_remedy(make_dataset):
+    path, cp = make_dataset([[1, 2]], pack_size=4), thdpack.ContextParallel("torch", device="cpu")
+    with pytest.raises(thdpack.ThdpackError, match=r"group is 2\. Give the process group"):
+        thdpack.ContextParallel("torch", 2)
+    with pytest.raises(thdpack.ThdpackError, match=r"Give it loader\.blend"):
+        cp.check(path)
+    with (
+        thdpack.load(path, global_batch=1) as loader,
+        pytest.raises(thdpack.ThdpackError, match=r"not a Step\. Give it each of step\.batches"),
+    ):
+        cp.split(next(loader))
+
+
 def test_a_batch_that_has_left_the_cpu_is_refused():
     with pytest.raises(thdpack.ThdpackError, match="Leave it on the CPU"):
         thdpack.ContextParallel("torch").split(batch_of([5], pack_size=8).to("meta"))

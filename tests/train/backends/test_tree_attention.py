@@ -187,6 +187,21 @@ def test_torch_is_one_document_at_a_time(cp_size):
         assert max(comparison.errors.values()) < 1e-10, name
 
 
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_pack_trains_after_a_pass_in_inference_mode(window):
+    """As in DPO, whose reference model goes first."""
+    batch = batch_of_trees([b"aaaab", b"aaaac"], pack_size=7)
+    local = thdpack.ContextParallel("torch", device="cpu").split(batch)
+    zeros, v = torch.zeros(7, 1, 1), torch.randn(7, 1, 1, requires_grad=True)
+    with torch.inference_mode():
+        before = local.attend(zeros, zeros, v, window=window)
+    after = local.attend(zeros, zeros, v, window=window)
+    after.sum().backward()
+    seen = torch.from_numpy(visible(batch, window))
+    assert torch.equal(before, after) and not before.requires_grad
+    torch.testing.assert_close(v.grad.flatten(), (seen / seen.sum(1, keepdim=True)).sum(0))
+
+
 def test_documents_that_never_fork_are_attended_to_as_plain_ones():
     assert Forest.of(batch_of_trees([b"aaa", b"aaa", b"aaaaa", b"b"], pack_size=8)) is None
 

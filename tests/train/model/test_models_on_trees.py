@@ -8,6 +8,7 @@ from plain_training import build_rows, random_documents
 from test_binding import LLAMA_4, bound, model_of
 
 import thdpack
+from thdpack.packing.blend import Blend
 from thdpack.train.data.length_limit import LengthLimit
 from thdpack.train.doctor.comparison import batch_of, batch_of_trees, document_positions
 from thdpack.train.model.flops import FlopCounter
@@ -56,6 +57,8 @@ def test_a_dataset_is_limited_by_its_longest_path(shared):
     for tokens in (53, 20):
         with pytest.raises(thdpack.ThdpackError, match=f"{tokens} tokens at most"):
             LengthLimit(tokens=tokens, reason="").check_dataset(shared)
+    with pytest.raises(thdpack.ThdpackError, match="12 tokens at most"):
+        bound(model_of("gpt2", **LIMITED["gpt2"])).check(Blend(shared))
 
 
 def test_te_and_delta_rule_layers_refuse_trees_with_the_repack(shared):
@@ -63,8 +66,9 @@ def test_te_and_delta_rule_layers_refuse_trees_with_the_repack(shared):
     te = thdpack.ContextParallel("te", device="cpu")
     for cp, who in ((hybrid, "delta-rule layers"), (te, "te backend")):
         refusal = rf"(?s){who} cannot take the trees.*thdpack build \S+ --pack-size \d+ --backend"
-        with pytest.raises(thdpack.ThdpackError, match=refusal):
-            cp.check(shared)
+        for data in (shared, Blend(shared)):
+            with pytest.raises(thdpack.ThdpackError, match=refusal):
+                cp.check(data)
         with pytest.raises(thdpack.ThdpackError, match=refusal):
             cp.split(TREES)
 
