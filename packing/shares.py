@@ -11,6 +11,10 @@ scheduling problem, and earliest deadline first (EDF) always solves it.
    also pay back what earlier stages rounded away, where they can.
 3. That is done once more between the blocks' middles, which frees the steps at their ends.
 
+EDF leaves a rare extra to the end of its long window, further than step 2 can move it, so its
+dataset would fall behind in stage after stage. Such a dataset's deadlines are *advanced* by what it
+is owed. EDF still meets every deadline, as long as the advances add up to less than one pack.
+
 No result depends on where the stage ends, or on floating-point rounding. Saved states depend on
 these counts, so they must never change.
 """
@@ -26,6 +30,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 32
+RARE = 8  # extras are rare if they are more steps apart than this
 
 Counts = NDArray[np.int64]
 
@@ -45,6 +50,7 @@ class Shares:
         # Extras a step, and debts, are whole numbers of 1 / unit packs.
         self._rates = {dataset: rate for dataset, (_, rate) in enumerate(parts) if rate}
         self._debts = [int(debt * unit) for debt in debts]
+        self._advances = self._choose_advances()
         self._room = sum(self._rates.values()) // unit  # for extras, in each step
         self._by_deadline = functools.lru_cache(4)(self._find_by_deadline)
         self._middle = functools.lru_cache(4)(self._find_middle)
@@ -55,6 +61,15 @@ class Shares:
         block = (steps + BLOCK // 2) // BLOCK
         extras: Counts = self._block(block)[steps - _block_start(block)]
         return self._whole * steps + extras
+
+    def _choose_advances(self) -> list[int]:
+        """Just under one pack in all, for the datasets with rare extras that are owed the most."""
+        advances, left = [0] * len(self._debts), self._unit - 1
+        for dataset in sorted(self._rates, key=lambda dataset: -self._debts[dataset]):
+            if self._debts[dataset] > 0 and self._rates[dataset] * RARE < self._unit:
+                advances[dataset] = min(self._debts[dataset], left)
+                left -= advances[dataset]
+        return advances
 
     def _deal_block(self, block: int) -> Counts:
         before = self._middle(block - 1) if block else np.zeros_like(self._whole)
@@ -77,13 +92,18 @@ class Shares:
 
         That favours the extra which, if it came last, would delay the dataset's next ones longest.
         """
-        rate, unit, stop = self._rates[dataset], self._unit, self._window(dataset, extra).stop
+        rate, unit = self._rates[dataset], self._unit
+        stop = self._window(dataset, extra, self._advances[dataset]).stop
         if self._window(dataset, extra + 1).start == stop:
             return stop, 0
         if 2 * rate < unit:
             return stop, -1
         steps_without = -(-stop * (unit - rate) // unit)
         return stop, -steps_without * unit // (unit - rate)
+
+    def _due(self, dataset: int, steps: int) -> int:
+        """How many of a dataset's extras have their deadlines within so many steps."""
+        return (self._rates[dataset] * steps + self._advances[dataset]) // self._unit
 
     def _find_by_deadline(self, steps: int) -> Counts:
         """The extras that EDF has placed after so many steps.
@@ -93,12 +113,11 @@ class Shares:
         """
         counts, waiting = np.zeros_like(self._whole), []
         for dataset, rate in self._rates.items():
-            due, accrued = divmod(rate * steps, self._unit)
-            counts[dataset] = due
-            if accrued:
+            counts[dataset] = due = self._due(dataset, steps)
+            if (accrued := rate * steps - due * self._unit) > 0:
                 start = self._window(dataset, due).start
                 waiting.append((start, accrued, self._deadline(dataset, due), dataset))
-        if not waiting:
+        if not (early := self._room * steps - int(counts.sum())):  # placed before they are due
             return counts
         waiting.sort()
         opened, accrued_by, deadlines, datasets = zip(*waiting, strict=True)
@@ -106,7 +125,7 @@ class Shares:
         sums = list(itertools.accumulate(accrued_by))
         since = next(step for step, sum_ in zip(opened, sums, strict=True) if sum_ >= self._unit)
         spare = self._spare_room(range(since, steps))
-        spare[0] = sums[-1] // self._unit
+        spare[0] = early
         # From here on, spare[n] is the least for the steps after opened[n - 1], up to opened[n].
         ends, places = np.unique([max(step - since, 0) for step in opened], return_inverse=True)
         spare = np.minimum.reduceat(spare[: ends[-1] + 1], np.append(0, ends[:-1] + 1))
@@ -119,8 +138,8 @@ class Shares:
     def _spare_room(self, steps: range) -> Counts:
         """From each of these steps on: their room, less the extras whose windows lie in them."""
         opened = [np.zeros(0, np.int64)]
-        for rate in self._rates.values():
-            extras = range(-(-rate * steps.start // self._unit), rate * steps.stop // self._unit)
+        for dataset, rate in self._rates.items():
+            extras = range(-(-rate * steps.start // self._unit), self._due(dataset, steps.stop))
             if extras:
                 opened.append(_scale_down(extras, self._unit, rate) - steps.start)
         opening = np.bincount(np.concatenate(opened), minlength=len(steps))

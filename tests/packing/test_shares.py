@@ -49,15 +49,17 @@ def test_200_skewed_weights(weights, batch, start):
     checked_counts(normalized(weights), batch, range(start, start + 70))
 
 
-@given(WEIGHTS, BATCH)
-def test_the_direct_counts_are_those_of_a_replay(weights, batch):
+@given(WEIGHTS, BATCH, st.data())
+def test_the_direct_counts_are_those_of_a_replay(weights, batch, data):
     """Earliest deadline first, one pack at a time."""
     rates = [weight * batch % 1 for weight in weights]
-    found, counts = Shares(weights, batch, [0] * len(weights)), [0] * len(weights)
+    debts = [data.draw(st.fractions(-1, 1, max_denominator=9)) for _ in weights]
+    found, counts = Shares(weights, batch, debts), [0] * len(weights)
+    advances = [Fraction(advance, found._unit) for advance in found._advances]
     for step in range(1, 40):
         for _ in range(int(sum(rates))):
             ready = [n for n, rate in enumerate(rates) if counts[n] < rate * step]
-            due = {n: math.ceil((counts[n] + 1) / rates[n]) for n in ready}
+            due = {n: math.ceil((counts[n] + 1 - advances[n]) / rates[n]) for n in ready}
             counts[min(ready, key=lambda n: (due[n], found._deadline(n, counts[n])))] += 1
         assert found._by_deadline(step).tolist() == counts
 
@@ -71,6 +73,16 @@ def test_two_datasets_stay_within_one_pack_through_all_stages(stages):
         running = debts + np.outer(range(steps + 1), weights) * batch - counts.astype(object)
         assert abs(running).max() < 1
         debts = running[-1]
+
+
+@pytest.mark.parametrize(("rare", "steps"), [(1, 50), (1, 700), (2, 700)])
+def test_datasets_that_are_owed_under_a_pack_a_stage_catch_up(rare, steps):
+    behind = np.array([Fraction(0)] * (rare + 1))
+    for stage in range(20):
+        weights = normalized([1] * rare + [2 * steps + stage])
+        counts = checked_counts(weights, 1, range(steps - 1, steps + 1), behind.tolist())
+        behind += np.array(weights) * steps - counts[-1].astype(object)
+        assert abs(behind).max() < rare
 
 
 @pytest.mark.parametrize(
@@ -105,6 +117,6 @@ def test_the_counts_never_change():
     )
     counts = np.diff([found.taken(step) for step in range(1000, 1021)], axis=0)
     assert " ".join("".join(map(str, step)) for step in counts) == (
-        "20001 11001 11001 10101 11001 11001 10002 11001 11001 20001 10101 11001 11001 11001 "
-        "10101 11001 11001 10002 11001 20001"
+        "11001 10011 20001 11001 11001 10101 11001 11001 11001 10002 11001 20001 11001 10101 "
+        "11001 11001 10002 11001 10101 11001"
     )
