@@ -17,7 +17,7 @@ from thdpack.packing.tokenizer_identity import has_tokenizer
 
 __all__ = ["Blend", "BlendSource", "Stage", "is_blend"]
 
-BlendSource: TypeAlias = "str | os.PathLike[str] | Location | Mapping[str, Any] | Blend"
+BlendSource: TypeAlias = "str | os.PathLike[str] | Location | Dataset | Mapping[str, Any] | Blend"
 
 _MANIFESTS_AT_ONCE = 16  # from object stores
 
@@ -38,10 +38,17 @@ class Blend:
 
     def __init__(
         self,
-        source: "str | os.PathLike[str] | Location | Mapping[str, Any]",
+        source: "str | os.PathLike[str] | Location | Dataset | Mapping[str, Any]",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
+        if isinstance(source, Dataset):
+            source = source.location
+        if not isinstance(source, str | os.PathLike | Location | Mapping):
+            raise ThdpackError(
+                f"The data is given as {type(source).__name__}. Give a dataset, its folder or a "
+                'blend, such as {"stages": [{"datasets": {"web": 3, "code": 1}}]}.'
+            )
         given = source if isinstance(source, Mapping) else Location(source)
         self.name = "the blend" if isinstance(given, Mapping) else str(given)
         self.is_dataset = not is_blend(given)

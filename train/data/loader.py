@@ -26,7 +26,7 @@ class Loader:
     talk to each other: CP peers pass the same `dp_rank`, and so get the same packs.
 
     Args:
-        path: A dataset's folder or URL, a blend's YAML or TOML file, or a blend as a dict.
+        path: A dataset or its folder or URL, a blend's YAML or TOML file, or a blend as a dict.
         global_batch: Packs in a step, over all ranks, unless a blend's stage has its own.
         dp_rank: This rank's place among the data-parallel ranks.
         dp_size: Their number.

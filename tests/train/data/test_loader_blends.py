@@ -72,6 +72,13 @@ def test_a_step_describes_itself(stages):
         assert step.target_tokens == sum(int((b.labels != -100).sum()) for b in step.batches)
 
 
+def test_an_open_dataset_stands_for_its_folder(stages):
+    (web,) = stages[0]["datasets"]
+    assert take(Dataset(web), 7) == take(web, 7)
+    with pytest.raises(ThdpackError, match=r"given as list\. Give a dataset"):
+        take([web, web])
+
+
 @pytest.mark.parametrize("window", [1, 4])
 def test_stages_added_at_resumes_equal_those_given_from_the_start(stages, window):
     whole, _ = take({"stages": stages}, balance_window=window)
