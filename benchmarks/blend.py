@@ -93,8 +93,8 @@ def main() -> None:
             print(f"First batch of step {step:,}")
             for name, (clock, cpu, ten) in zip(sources, medians, strict=True):
                 print(
-                    f"  {name:15} {clock:.3f} s ({cpu:.3f} CPU), "
-                    f"{clock / medians[0][0]:.2f} times; ten steps {ten:.2f} s"
+                    f"  {name:15} {clock:.3f} s, {clock / medians[0][0]:.2f} times; "
+                    f"CPU {cpu:.3f} s, {cpu / medians[0][1]:.2f} times; ten steps {ten:.2f} s"
                 )
         print("Reading on")
         for name, source in sources.items():

@@ -63,5 +63,5 @@ def _warn_of_new_cosine(
         reporter.warn(
             f"The run now has {steps} steps instead of {saved.steps}, and the cosine follows that: "
             f"the learning rate goes from {before:.2e} to {after:.2e} at step {saved.step + 1}. "
-            "--decay-steps fixes where it ends."
+            "To avoid that, give every part of the run the same --decay-steps."
         )

@@ -18,7 +18,7 @@ from thdpack.pipelines.reports.tables import TextTable
 from thdpack.pipelines.reports.terminal import plain
 from thdpack.pipelines.wording import percent, plural
 
-_TAKEN = ("Packs", "Tokens", "Of tokens", "Targets", "Epochs")
+_TAKEN = ("Packs", "Tokens", "Token\nshare", "Targets", "Epochs")
 _PAGE_WIDTH = 200
 
 
@@ -90,7 +90,8 @@ def print_blend(console: Console, summary: Summary) -> None:
             (d["name"], percent(d["weight"]), *_cells(d, stage), f"{d['epochs_so_far']:,.2f}")
             for d in stage["datasets"]
         ]
-        print_table(console, TextTable(header=("Dataset", "Weight", *_TAKEN, "So far"), rows=table))
+        columns = ("Dataset", "Weight", *_TAKEN, "Epochs\nso far")
+        print_table(console, TextTable(header=columns, rows=table))
     if len(stages) > 1:
         console.print()
         heading(f"All stages: {plural(summary['tokens'], 'token')}")
