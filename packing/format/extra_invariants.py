@@ -36,7 +36,7 @@ def _checks(pack: Pack) -> Iterator[Check]:
     if pack.groups is not None:
         outside = (pack.groups < NO_GROUP) | (pack.groups >= documents)
         yield "a group's number is out of range", outside.any()
-        groups, origins = (values[pack.groups >= 0] for values in (pack.groups, pack.origins))
+        groups, origins = pack.groups[pack.groups >= 0], pack.origins[pack.groups >= 0]
         _, firsts, group, sizes = np.unique_all(groups)
         rows = np.stack([origins["source"], rows_alone(origins["row"]), origins["copy"]], axis=1)
         yield "a group has only one document", (sizes < 2).any()

@@ -73,8 +73,10 @@ class Spill:
     @property
     def files(self) -> dict[str | None, tuple[str, int]]:
         """For each value, and None for the tokens: the file's name and the bytes of an entry."""
-        values = {value: (_value_file(self.name, n), 4) for n, value in enumerate(self.values)}
-        return {None: (self.name, self.token_bytes), **values}
+        files: dict[str | None, tuple[str, int]] = {None: (self.name, self.token_bytes)}
+        for number, value in enumerate(self.values):
+            files[value] = _value_file(self.name, number), 4
+        return files
 
     def read_table(self, scratch: Location, first: int, stop: int) -> DocumentTable:
         start = self.size.tokens * self.token_bytes

@@ -97,7 +97,8 @@ class TokenPairEncoder:
         try:
             document = self._encoders[name].documents(own, 0, Remarks())
         except RowError as error:
-            raise RowError(error.reason, f"For {name!r}: {error.message}") from None
+            where = "" if name in error.message else f"Beside {name!r}, "
+            raise RowError(error.reason, where + error.message) from None
         if isinstance(document, list):
             raise RowError("bad_pair", f"{name!r} holds several documents. Give each pair a row.")
         return document

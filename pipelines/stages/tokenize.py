@@ -11,9 +11,7 @@ from thdpack.packing.errors import ThdpackError
 from thdpack.packing.format.ledger import Count, Ledger
 from thdpack.packing.format.manifest import Source, SourceFile
 from thdpack.packing.storage import Location
-from thdpack.pipelines.corpus.spill import (
-    Spill,
-)
+from thdpack.pipelines.corpus.spill import Spill
 from thdpack.pipelines.corpus.tokenized import Corpus, TokenizedSource
 from thdpack.pipelines.documents import TokenizerSpec
 from thdpack.pipelines.executors.job import Job
