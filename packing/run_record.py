@@ -14,11 +14,10 @@ import msgspec
 from thdpack.packing.blend import Blend
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
+from thdpack.packing.format.manifest import RUN_RECORD
 from thdpack.packing.sampler import Order
 from thdpack.packing.schedule import Schedule
 from thdpack.packing.storage import Location
-
-RUN_RECORD = "thdpack-run.json"
 
 
 @dataclass(frozen=True, kw_only=True)
