@@ -67,7 +67,11 @@ def test_conversations_are_encoded_as_trl_does(name):
         assert not encoded.remarks.ignored.counts or "chat_template_kwargs" in row
 
 
-@pytest.mark.parametrize("tokenizer", [GPT2_LIKE, SMOLLM2_LIKE, template_tokenizer()])
+@pytest.mark.parametrize(
+    "tokenizer",
+    [GPT2_LIKE, SMOLLM2_LIKE, template_tokenizer()],
+    ids=["gpt2", "smollm2", "template"],
+)
 def test_strings_are_encoded_as_trl_does(tokenizer):
     eos = auto_tokenizer(tokenizer).eos_token
     for row in (

@@ -75,7 +75,9 @@ def test_weights_that_cover_the_same_text_multiply():
     assert encode([row] * 2, "bytes").remarks.notes.counts == {"weighted_row": 2}
 
 
-@pytest.mark.parametrize("tokenizer", [SMOLLM2_LIKE, template_tokenizer()])
+@pytest.mark.parametrize(
+    "tokenizer", [SMOLLM2_LIKE, template_tokenizer()], ids=["smollm2", "template"]
+)
 @pytest.mark.parametrize("spelled", ["", "<|im_end|>"])
 def test_a_token_has_the_weight_of_its_last_target_character(tokenizer, spelled):
     said = parts((f"é{spelled} ", 2), ("the ", 0.5), ("user ", 0.25), ("the", 0))
