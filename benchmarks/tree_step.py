@@ -78,7 +78,7 @@ def compare(work, backends, **settings):
     if len(counts) > 1:
         raise click.ClickException("The datasets hold different targets. Build them with --data.")
     print(
-        f"Trees train {rates[-1] / max(rates[:-1]):.2f} times the targets a second of whole "
+        f"Trees train {rates[-1] / max(rates[:-1]):.3f} times the targets a second of whole "
         f"documents on the faster backend. The target is {TARGET}."
     )
 
