@@ -92,6 +92,11 @@ class Source:
     files: list[SourceFile] = field(default_factory=list)
 
 
+def hash_template(text: str) -> str:
+    """A source's `template_hash`, from its chat template followed by any template for tools."""
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="replace"))
+
+
 def total_ledger(sources: list[Source]) -> Ledger:
     return sum((source.ledger for source in sources), Ledger())
 

@@ -5,9 +5,8 @@
 
 from dataclasses import replace
 
-import xxhash
-
 from thdpack.packing.errors import ThdpackError
+from thdpack.packing.format.manifest import hash_template
 from thdpack.pipelines.documents.candidates import (
     Candidate,
     as_in_rows,
@@ -227,6 +226,6 @@ def _with_template(
         description=f"{detected.description}, through {whose} chat template",
         template=template,
         tool_template=tool_template,
-        template_hash=xxhash.xxh3_128_hexdigest(both.encode(errors="replace")),
+        template_hash=hash_template(both),
         uses_date="strftime_now" in both,
     )

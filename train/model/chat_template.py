@@ -6,9 +6,8 @@ module does not import torch.
 
 from collections.abc import Iterable
 
-import xxhash
-
 from thdpack.packing.dataset import Dataset
+from thdpack.packing.format.manifest import hash_template
 from thdpack.train.model.companions import Companions
 
 
@@ -26,7 +25,7 @@ def template_warning(companions: Companions, datasets: Iterable[Dataset]) -> str
     templates = tokenizer.chat_template
     named = templates if isinstance(templates, dict) else {"default": templates}
     default, for_tools = named.get("default") or "", named.get("tool_use") or ""
-    own = {_hash(default + for_tools), _hash(default), _hash(for_tools)}
+    own = {hash_template(text) for text in (default + for_tools, default, for_tools)}
     for dataset, source in rendered:
         if source.template_hash not in own:
             saved = "that of --model" if default else "none"
@@ -36,8 +35,3 @@ def template_warning(companions: Companions, datasets: Iterable[Dataset]) -> str
                 "save the build's template as chat_template.jinja in --out when the run has ended."
             )
     return None
-
-
-def _hash(template: str) -> str:
-    """As a build records it in a source's `template_hash`."""
-    return xxhash.xxh3_128_hexdigest(template.encode(errors="replace"))
