@@ -4,6 +4,7 @@ A build writes it last, so a folder without one is not a dataset. The dataclasse
 JSON, and their field names are the stored keys.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -33,6 +34,7 @@ _INDEX_NAME = re.compile(r"index-[0-9a-f]{12}\.npy")
 
 # The fingerprint leaves out paths and names, so that the same data has the same one anywhere.
 _NOT_FINGERPRINTED = {"fingerprint", "build_key", "name", "description", "engines", "files"}
+_NESTED = {dict, list}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,23 +165,39 @@ class Manifest:
 
 def _fingerprint(content: dict[str, Any]) -> str:
     """A hash that identifies a dataset. It covers the shards through their checksums."""
-    nested = (dict, list)
-
-    def fingerprinted(value: Any) -> Any:
-        if isinstance(value, list):
-            return [fingerprinted(v) if isinstance(v, nested) else v for v in value]
-        return {
-            key: fingerprinted(v) if isinstance(v, nested) else v
-            for key, v in value.items()
-            if key not in _NOT_FINGERPRINTED
-        }
-
-    text = json.dumps(fingerprinted(content), sort_keys=True, separators=(",", ":"))
+    text = json.dumps(_fingerprinted(content), sort_keys=True, separators=(",", ":"))
     return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def _fingerprinted(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_fingerprinted(v) if type(v) in _NESTED else v for v in value]
+    return {
+        key: _fingerprinted(v) if type(v) in _NESTED else v
+        for key, v in value.items()
+        if key not in _NOT_FINGERPRINTED
+    }
+
+
+def _parse_quickly(data: bytes) -> Manifest | None:
+    """The manifest, if msgspec arrives at its fingerprint. A blend may open hundreds.
+
+    The fingerprint is of `json`'s text. msgspec's differs in exponents and characters beyond ASCII.
+    """
+    with contextlib.suppress(ValueError, msgspec.MsgspecError, OverflowError, RecursionError):
+        content = msgspec.json.decode(data)
+        manifest = msgspec.convert(content, Manifest)
+        text = msgspec.json.encode(_fingerprinted(content), order="sorted")
+        is_known = 1 <= content.get("format_version", 0) <= FORMAT_VERSION
+        if is_known and xxhash.xxh3_128_hexdigest(text) == manifest.fingerprint:
+            return manifest
+    return None
 
 
 def parse_manifest(data: bytes, where: object) -> Manifest:
     """Parse and check a manifest, ignoring unknown keys. `where` names it in errors."""
+    if manifest := _parse_quickly(data):
+        return manifest
     try:
         content = json.loads(data)
         version = content.get("format_version") if isinstance(content, dict) else None
