@@ -1,8 +1,8 @@
 """One pack of a local shard, checked by the index alone, without reading the rest of the shard.
 
 A blend's first step may take one pack from each of many shards, and their checksums would delay it.
-The index records a checksum of each pack's ids, and three sums over its lengths. That settles the
-loss mask too if every token is a target, as in text for pre-training.
+The index records a checksum of each pack's ids, three sums over its lengths, and its number of
+targets. That misses damage to a mask that keeps the number, so check the shard afterwards.
 """
 
 import numpy as np
@@ -16,10 +16,9 @@ from thdpack.packing.pack import Pack
 
 def read_single_pack(dataset: Dataset, number: int) -> Pack | None:
     """The pack, or None if the index cannot vouch for it. Then open its shard, which says why."""
-    record = dataset.index[number]
-    all_targets = record["target_tokens"] == record["real_tokens"] - record["documents"]
-    if dataset.manifest.extras or not dataset.location.is_local or not all_targets:
+    if dataset.manifest.extras or not dataset.location.is_local:
         return None
+    record = dataset.index[number]
     shard = int(dataset.shard_starts.searchsorted(number, side="right")) - 1
     place = number - int(dataset.shard_starts[shard])
     try:
@@ -36,6 +35,7 @@ def _is_intact(pack: Pack, record: np.void, dataset: Dataset) -> bool:
     lengths = np.diff(pack.cu_seqlens).astype(np.int64)
     counted = {
         "real_tokens": pack.cu_seqlens[-1],
+        "target_tokens": np.count_nonzero(pack.loss_mask),
         "documents": len(lengths),
         "attention_cost": lengths @ lengths,
         "checksum": xxhash.xxh3_64_intdigest(pack.input_ids.data) % 2**32,
@@ -45,7 +45,7 @@ def _is_intact(pack: Pack, record: np.void, dataset: Dataset) -> bool:
         return False
     if pack.cu_seqlens_padded.tolist() != offsets:
         return False
-    targets, sources = pack.real_mask(), pack.origins["source"]
-    targets[offsets[:-1]] = False
+    may_be_target, sources = pack.real_mask(), pack.origins["source"]
+    may_be_target[offsets[:-1]] = False
     known = (sources >= 0) & (sources < len(dataset.manifest.sources))
-    return np.array_equal(pack.loss_mask, targets) and bool(known.all())
+    return bool(may_be_target[pack.loss_mask].all() and known.all())

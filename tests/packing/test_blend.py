@@ -142,8 +142,10 @@ def test_validation_splits_are_found_by_their_datasets_number(folder, tmp_path):
     assert (number, split.manifest.fingerprint) == (1, built.manifest.validation)
 
 
-def test_a_single_pack_is_whole_or_is_not_given(make_dataset):
-    path = make_dataset([[1, 2, 3], [4, 5], [6] * 8], pack_size=8, backend="te", cp_size=2)
+@pytest.mark.parametrize("masks", [None, [[0, 0, 1], [0, 1], [0, 0, 0, 1, 1, 0, 1, 1]]])
+def test_a_single_pack_is_whole_or_is_not_given(make_dataset, masks):
+    documents = [[1, 2, 3], [4, 5], [6] * 8]
+    path = make_dataset(documents, masks=masks, pack_size=8, backend="te", cp_size=2)
     dataset, (file,) = Dataset(path), path.glob("shards/*")
     good, refused = file.read_bytes(), 0
 
@@ -159,5 +161,3 @@ def test_a_single_pack_is_whole_or_is_not_given(make_dataset):
         assert pack is None or values(pack) == expected
         refused += pack is None
     assert refused
-    masked = make_dataset([[1, 2, 3]], masks=[[0, 0, 1]], pack_size=8)
-    assert read_single_pack(Dataset(masked), 0) is None

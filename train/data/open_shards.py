@@ -32,6 +32,7 @@ class OpenShards:
         self._shards_of = functools.lru_cache(2 * STEPS_AHEAD)(schedule.shards)
         self._stage, self._unfetched, self._touched = 0, set(self._remote), False
         self._steps_read, self._last_upcoming = 0, dict[int, list[int]]()
+        self._unchecked: list[ShardKey] = []  # read from singly, for the next step to check
 
     def fetch_indexes(self, datasets: Iterable[int]) -> None:
         """Download the indexes that these datasets still lack, several at once."""
@@ -45,9 +46,10 @@ class OpenShards:
         upcoming = {} if any(singles) else self._upcoming(step)  # checking would delay them too
         if moved := upcoming != self._last_upcoming:
             self._close_others(step, upcoming)
-        needed = dict.fromkeys(key for key, pack in zip(shards, singles, strict=True) if not pack)
-        openings = {key: self._open(*key, retry=True) for key in needed}
+        needed = self._unchecked + [k for k, pack in zip(shards, singles, strict=True) if not pack]
+        openings = {key: self._open(*key, retry=True) for key in dict.fromkeys(needed)}
         opened = {key: opening.result() for key, opening in openings.items()}
+        self._unchecked = [key for key in shards if key not in opened]
         for dataset, numbers in upcoming.items() if moved else ():
             for number in numbers:
                 self._open(dataset, number)

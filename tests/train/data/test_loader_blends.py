@@ -180,3 +180,21 @@ def test_a_first_step_that_does_not_wait_for_its_shards_delivers_no_damage(
                 assert sorted(packs_of(next(loader))) == expected[0]
             with pytest.raises(ThdpackError, match=f"{shard.name} is damaged"):
                 next(loader)
+
+
+def test_the_second_step_checks_the_shards_that_the_first_did_not_wait_for(
+    many, tmp_path, monkeypatch
+):
+    copies = [shutil.copytree(many[n], tmp_path / str(n)) for n in (7, 8)]
+    blend = {"stages": [{"datasets": dict.fromkeys(copies, 1)}]}
+    monkeypatch.setattr(open_shards, "FIRST_STEP_BYTES", 0)
+    with Loader(blend, global_batch=1, shuffle=False, prefetch=0) as loader:
+        (first, _), (second, _) = (packs_of(next(loader))[0] for _ in range(2))
+    assert first != second
+    shard = min(tmp_path.glob(f"{first}/shards/*"))
+    shard.write_bytes(shard.read_bytes().replace(bytes([first, 3, 1, 1]), bytes([first, 3, 1, 2])))
+    with Loader(blend, global_batch=1, shuffle=False, prefetch=0) as loader:
+        assert packs_of(next(loader)) == [(first, 0)]
+        for _ in range(2):
+            with pytest.raises(ThdpackError, match=f"{shard.name} is damaged"):
+                next(loader)
