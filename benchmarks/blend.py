@@ -9,9 +9,11 @@ the loader maps and checks each time as a shard of its own.
 
 import argparse
 import itertools
+import multiprocessing
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +25,16 @@ from thdpack.train.data.loader import Loader
 
 
 def seconds_to_step(source: Any, step: int, options: dict[str, int]) -> tuple[float, float, float]:
-    """From nothing open to the step in hand, by the clock and by CPU time, and to ten steps."""
+    """Time a start in a new process, which has no earlier loader's garbage to collect."""
     with Loader(source, **options) as loader:
         state = loader.state_dict() | {"step": step}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(time_start, source, state, options).result()
+
+
+def time_start(source: Any, state: Any, options: dict[str, int]) -> tuple[float, float, float]:
+    """From nothing open to the step in hand, by the clock and by CPU time, and to ten steps."""
+    torch.set_num_threads(1)
     start, cpu_start = time.perf_counter(), time.process_time()
     with Loader(source, **options) as loader:
         loader.load_state_dict(state)
