@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from thdpack.packing.dataset import Dataset
 from thdpack.packing.errors import ThdpackError
 from thdpack.packing.layout import Layout
+from thdpack.packing.options import check_switch
 from thdpack.packing.storage import Location
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def build(
         align=align,
         max_documents=max_documents,
     )
+    overwrite = check_switch("overwrite", overwrite)
     return run_build(make_request(sources, options), layout, Location(out), overwrite=overwrite)
 
 

@@ -74,6 +74,8 @@ def check_options(options: Any) -> None:
                 words = ", ".join(kind)
                 raise ThdpackError(f"{flag_of(field.name)} is {value!r}; use one of {words}.")
             value = kind(value)
+        elif kind is bool:
+            value = check_switch(flag_of(field.name), value)
         elif kind in (int, float) and type(value) is not bool and isinstance(value, numbers.Real):
             value = int(value) if isinstance(value, numbers.Integral) else float(value)
         if flag.least is not None and kind is float:
@@ -81,6 +83,14 @@ def check_options(options: Any) -> None:
         elif flag.least is not None:
             check_number(flag_of(field.name), value, flag.least, flag.most)
         object.__setattr__(options, field.name, value)
+
+
+def check_switch(name: str, value: Any) -> bool:
+    """A setting as a plain bool. A word counts by its meaning, so "false" is not true."""
+    try:
+        return bool(click.BOOL(value) if isinstance(value, str) else value)
+    except click.BadParameter:
+        raise ThdpackError(f"{name} is {value!r}; give True or False.") from None
 
 
 def flags(*classes: type, leave_out: tuple[str, ...] = ()) -> Callable[[Command], Command]:
