@@ -33,6 +33,12 @@ LOSS_FIELD = Risk(
     remedy="A preference pair has weights only on its messages. To have a row's number in the "
     "batch, give --keep-fields.",
 )
+MISSPELLED_LOSS_FIELD = Risk(
+    stems="",
+    kinds=_ALL,
+    meaning=LOSS_FIELD.meaning,
+    remedy="If so, give that flag this spelling. Until then, the field has no effect on the loss.",
+)
 _MASK_STEMS = (
     "(un|no)?(mask|loss|train|learn)|weight|label|target|supervis|ignore|skip|exclude|kto"
     "|(un)?desirable"
@@ -144,12 +150,17 @@ def snake_case(name: str) -> str:
     return _WORD_BREAK.sub("_", name).strip("_").lower()
 
 
+def key_of(path: str) -> str:
+    """The field's own name: `loss_scale` for `messages[].lossScale`."""
+    return snake_case(path.rpartition(".")[2] if "]." in path else path)
+
+
 def risk_of(path: str, kind: str | None = None) -> Risk | None:
     """The risk, if any, in ignoring the field at a path such as `messages[].lossScale`.
 
     `kind` is the kind of source that has the field. None stands for any kind.
     """
-    name = snake_case(path.rpartition(".")[2] if "]." in path else path)
+    name = key_of(path)
     if not _ANY_RISK.search(name) or _DESCRIPTIVE.search(name):
         return None
     fitting = (risk for pattern, risk in _PATTERNS if pattern.search(name))

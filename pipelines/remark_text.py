@@ -1,5 +1,6 @@
 """The remarks in sources' records as sentences, for a build's warnings and for the reports."""
 
+import difflib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,11 @@ from dataclasses import dataclass
 from thdpack.packing.format.manifest import Remark, Source, SourceFile
 from thdpack.pipelines.field_risks import (
     LOSS_FIELD,
+    MISSPELLED_LOSS_FIELD,
     PREFERENCE,
     Risk,
     is_worth_keeping,
+    key_of,
     risk_of,
     snake_case,
 )
@@ -99,8 +102,11 @@ def _risk_in(source: Source, path: str) -> Risk | None:
     if risk is PREFERENCE and (options.get("completion_field") or options.get("messages_field")):
         return None
     named = snake_case(str(options.get("loss_field", "")))
+    name = key_of(path)
     if source.kind in LOSS_FIELD.kinds and snake_case(path) == named != "":
         risk = LOSS_FIELD
+    elif name != named != "" and difflib.get_close_matches(named, [name], cutoff=0.8):
+        risk = MISSPELLED_LOSS_FIELD
     left_out = map(snake_case, str(options.get("ignore_fields", "")).split(","))
     return None if snake_case(path) in left_out else risk
 

@@ -15,6 +15,7 @@ import pytest
 from encoding_helpers import template, turns
 
 from thdpack import ThdpackError
+from thdpack.packing.dataset import Dataset
 
 PAIRS = [
     {
@@ -116,6 +117,27 @@ def test_a_named_weight_beside_a_pair_is_warned_of(tmp_path, cli):
     built.build(PAIRS[:1], tmp_path, loss_field="reward")
     ignored = json.loads(cli("inspect", tmp_path, "--json").output)["ignored"]
     assert [field["name"] for field in ignored if field["warning"]].count("reward") == 1
+
+
+def test_a_field_that_is_spelled_nearly_as_loss_field_is_warned_of(tmp_path, cli):
+    messages = turns("q", "a")
+    messages[1] |= {"approved": False, "author": "me"}
+    built.build([{"messages": messages}], tmp_path, loss_field="aproved")
+    ignored = json.loads(cli("inspect", tmp_path, "--json").output)["ignored"]
+    warned = {field["name"]: field["message"] for field in ignored if field["warning"]}
+    assert list(warned) == ["messages[].approved"]
+    assert "meant by --loss-field" in warned["messages[].approved"]
+
+
+def test_a_switch_that_is_given_as_a_word_has_its_meaning(tmp_path):
+    rows = [{"text": "the same"}] * 2
+    for word, documents in (("false", 2), ("yes", 1)):
+        built.build(rows, tmp_path / word, deduplicate=word)
+        assert Dataset(tmp_path / word).manifest.totals.documents == documents
+    with pytest.raises(ThdpackError, match="--deduplicate is 'exact'; give True or False"):
+        built.build(rows, tmp_path / "other", deduplicate="exact")
+    with pytest.raises(ThdpackError, match="--overwrite"):
+        built.build(rows[:1], tmp_path / "false", overwrite="no")
 
 
 def weighted_chats(weights):
