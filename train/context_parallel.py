@@ -40,7 +40,7 @@ def outside_graphs(function: FunctionT) -> FunctionT:
 
 @contextlib.contextmanager
 def _outside_inference_mode() -> Iterator[None]:
-    """A backend keeps the masks that it makes, and autograd would refuse those of that mode."""
+    """For tensors that are kept, such as masks. Autograd would refuse those of that mode."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
             yield
@@ -133,10 +133,11 @@ class LocalBatch:
         In a tree it is the sum over the documents for which the label is a target.
         """
         self.weights_watch.done = True
-        targets = self.labels != IGNORE_INDEX
-        if self.batch.weights is None:
-            return targets.float()
-        return torch.where(targets, self._upload(self.batch.weights[self.positions]), 0)
+        with _outside_inference_mode():
+            targets = self.labels != IGNORE_INDEX
+            if self.batch.weights is None:
+                return targets.float()
+            return torch.where(targets, self._upload(self.batch.weights[self.positions]), 0)
 
     @outside_graphs
     def attend(

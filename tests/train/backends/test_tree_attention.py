@@ -202,6 +202,16 @@ def test_a_pack_trains_after_a_pass_in_inference_mode(window):
     torch.testing.assert_close(v.grad.flatten(), (seen / seen.sum(1, keepdim=True)).sum(0))
 
 
+def test_weights_that_were_first_read_in_inference_mode_still_train():
+    batch = batch_of_trees([b"aaaab", b"aaaac"], pack_size=7)
+    local = thdpack.ContextParallel("torch", device="cpu").split(batch)
+    with torch.inference_mode():
+        assert local.weights.sum() == 8
+    losses = torch.ones(7, requires_grad=True)
+    (losses @ local.weights).backward()
+    assert losses.grad.tolist() == [2, 2, 2, 1, 0, 1, 0]
+
+
 def test_documents_that_never_fork_are_attended_to_as_plain_ones():
     assert Forest.of(batch_of_trees([b"aaa", b"aaa", b"aaaaa", b"b"], pack_size=8)) is None
 
