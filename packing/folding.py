@@ -21,7 +21,7 @@ def added_positions(lengths: NDArray[Any], shared: NDArray[Any]) -> NDArray[np.i
 
     One that forks repeats its last shared token. One that continues the document before does not.
     """
-    added: NDArray[np.int64] = lengths.astype(np.int64) - shared + _forks(lengths, shared)
+    added: NDArray[np.int64] = lengths.astype(np.int64) - shared + is_fork(lengths, shared)
     return added
 
 
@@ -82,7 +82,8 @@ def merged_mask(pack: Pack) -> NDArray[np.bool_]:
     return mask
 
 
-def _forks(lengths: NDArray[Any], shared: NDArray[Any]) -> NDArray[np.bool_]:
+def is_fork(lengths: NDArray[Any], shared: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which documents branch off the one before, and neither start a slot nor continue it."""
     forks: NDArray[np.bool_] = (shared > 0) & (shared != np.roll(lengths, 1))
     return forks
 
@@ -91,7 +92,7 @@ def _segments(
     lengths: NDArray[Any], shared: NDArray[Any], added: NDArray[Any], ends: NDArray[Any]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each segment's end and parent. Every root and every fork starts a run of positions."""
-    branches = np.flatnonzero((shared == 0) | _forks(lengths, shared))
+    branches = np.flatnonzero((shared == 0) | is_fork(lengths, shared))
     starts, depths = (ends - added)[branches], (lengths - added)[branches]
     path: list[tuple[int, int]] = []  # the depth and start of each run on the latest path
     attached = []  # the position that each run follows

@@ -4,6 +4,7 @@
     families    runs these steps, and gives each document its place in a pack
     cutting     cuts a family that is larger than a pack into trees, repeating its trunk
     emptying    empties the emptiest packs into the room that the others have left
+    forks       moves forks that lie a few tokens apart to one place, where a pack has room
     estimate    guesses from a sample what sharing would save
 
 A *family* is all the documents of a partition that begin alike, and a *trunk* is the prefix that

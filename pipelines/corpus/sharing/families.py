@@ -17,6 +17,7 @@ from thdpack.packing.planner.histogram import Histogram, Ints, running_sum
 from thdpack.pipelines.corpus.hashing import derive_seed
 from thdpack.pipelines.corpus.sharing.cutting import cut_into_trees
 from thdpack.pipelines.corpus.sharing.emptying import Emptier, Loads
+from thdpack.pipelines.corpus.sharing.forks import gather_forks
 from thdpack.pipelines.corpus.sharing.sorting import (
     SHORTEST_PREFIX,
     common_among,
@@ -80,6 +81,7 @@ def plan_shared(
             pack = _empty_packs(families, packs_of(whole)[families.order], layout, bound)
             method = whole.method
     ranks, shared = families.fold(pack)
+    shared = _gather_where_there_is_room(families.lengths[ranks], shared, pack[ranks], layout)
     slot = np.cumsum(shared == 0) - 1
     keys = random_keys(int(slot[-1]) + 1, derive_seed(seed, "slots"))
     shuffled = np.lexsort((keys[slot], pack[ranks]))
@@ -151,6 +153,13 @@ def _empty_packs(families: Families, pack: Ints, layout: Layout, fewest: int) ->
     loads = families.loads(pack, layout)
     emptier = Emptier(families.lengths, families.common, families.unit, pack, loads, layout)
     return np.unique(emptier.run(fewest), return_inverse=True)[1]
+
+
+def _gather_where_there_is_room(lengths: Ints, shared: Ints, pack: Ints, layout: Layout) -> Ints:
+    """`shared`, with gathered forks in each pack whose padding can hold what that repeats."""
+    gathered = gather_forks(lengths, shared)
+    positions = sum_by(pack[shared == 0], layout.slots(slot_lengths(lengths, gathered)))
+    return np.where(positions[pack] <= layout.pack_size, gathered, shared)
 
 
 def _lower_bound(families: Families, layout: Layout) -> int:
