@@ -73,6 +73,7 @@ class OpenShards:
         datasets = self._datasets
         if (
             self._steps_read
+            or step + 1 == self._stop  # no later step would check the shards
             or self._schedule.in_opening(step)
             or sum(datasets[n].manifest.shards[k].bytes for n, k in set(shards)) <= FIRST_STEP_BYTES
         ):

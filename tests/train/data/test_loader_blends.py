@@ -198,3 +198,15 @@ def test_the_second_step_checks_the_shards_that_the_first_did_not_wait_for(
         for _ in range(2):
             with pytest.raises(ThdpackError, match=f"{shard.name} is damaged"):
                 next(loader)
+
+
+def test_a_first_step_that_is_also_the_last_waits_for_its_shards(make_dataset, many, monkeypatch):
+    chat, shifted = (
+        make_dataset([[30, 0, 1, 1]], masks=[mask], pack_size=8)
+        for mask in ([0, 0, 1, 1], [0, 1, 1, 0])
+    )
+    (shard,), (other,) = chat.glob("shards/*"), shifted.glob("shards/*")
+    shutil.copyfile(other, shard)  # the index cannot tell: the ids and the counts are the same
+    monkeypatch.setattr(open_shards, "FIRST_STEP_BYTES", 0)
+    with pytest.raises(ThdpackError, match=f"{shard.name} is damaged"):
+        take({"stages": [{"steps": 1, "datasets": {chat: 1, many[0]: 1}}]})
