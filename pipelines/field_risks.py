@@ -1,5 +1,6 @@
 """Which ignored fields deserve a warning, judged by their names and the kind of source."""
 
+import difflib
 import re
 from dataclasses import dataclass
 
@@ -150,9 +151,16 @@ def snake_case(name: str) -> str:
     return _WORD_BREAK.sub("_", name).strip("_").lower()
 
 
-def key_of(path: str) -> str:
-    """The field's own name: `loss_scale` for `messages[].lossScale`."""
-    return snake_case(path.rpartition(".")[2] if "]." in path else path)
+def is_misspelled_as(path: str, name: str) -> bool:
+    """Whether `name` is nearly the field's: `is_good` or `isGod` for `messages[].isGood`."""
+    key = _key_of(path)
+    if not name or name.casefold() == key.casefold():
+        return False
+    return bool(difflib.get_close_matches(snake_case(name), [snake_case(key)], cutoff=0.8))
+
+
+def _key_of(path: str) -> str:
+    return path.rpartition(".")[2] if "]." in path else path
 
 
 def risk_of(path: str, kind: str | None = None) -> Risk | None:
@@ -160,7 +168,7 @@ def risk_of(path: str, kind: str | None = None) -> Risk | None:
 
     `kind` is the kind of source that has the field. None stands for any kind.
     """
-    name = key_of(path)
+    name = snake_case(_key_of(path))
     if not _ANY_RISK.search(name) or _DESCRIPTIVE.search(name):
         return None
     fitting = (risk for pattern, risk in _PATTERNS if pattern.search(name))

@@ -1,6 +1,5 @@
 """The remarks in sources' records as sentences, for a build's warnings and for the reports."""
 
-import difflib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ from thdpack.pipelines.field_risks import (
     MISSPELLED_LOSS_FIELD,
     PREFERENCE,
     Risk,
+    is_misspelled_as,
     is_worth_keeping,
-    key_of,
     risk_of,
     snake_case,
 )
@@ -101,11 +100,10 @@ def _risk_in(source: Source, path: str) -> Risk | None:
     options, risk = source.settings, risk_of(path, source.kind)
     if risk is PREFERENCE and (options.get("completion_field") or options.get("messages_field")):
         return None
-    named = snake_case(str(options.get("loss_field", "")))
-    name = key_of(path)
-    if source.kind in LOSS_FIELD.kinds and snake_case(path) == named != "":
+    named = str(options.get("loss_field", ""))
+    if named and source.kind in LOSS_FIELD.kinds and snake_case(path) == snake_case(named):
         risk = LOSS_FIELD
-    elif name != named != "" and difflib.get_close_matches(named, [name], cutoff=0.8):
+    elif is_misspelled_as(path, named):
         risk = MISSPELLED_LOSS_FIELD
     left_out = map(snake_case, str(options.get("ignore_fields", "")).split(","))
     return None if snake_case(path) in left_out else risk

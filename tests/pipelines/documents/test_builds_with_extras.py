@@ -119,14 +119,15 @@ def test_a_named_weight_beside_a_pair_is_warned_of(tmp_path, cli):
     assert [field["name"] for field in ignored if field["warning"]].count("reward") == 1
 
 
-def test_a_field_that_is_spelled_nearly_as_loss_field_is_warned_of(tmp_path, cli):
+@pytest.mark.parametrize(("key", "named"), [("approved", "aproved"), ("isGood", "is_good")])
+def test_a_field_that_is_spelled_nearly_as_loss_field_is_warned_of(tmp_path, cli, key, named):
     messages = turns("q", "a")
-    messages[1] |= {"approved": False, "author": "me"}
-    built.build([{"messages": messages}], tmp_path, loss_field="aproved")
+    messages[1] |= {key: False, "author": "me"}
+    built.build([{"messages": messages}], tmp_path, loss_field=named)
     ignored = json.loads(cli("inspect", tmp_path, "--json").output)["ignored"]
     warned = {field["name"]: field["message"] for field in ignored if field["warning"]}
-    assert list(warned) == ["messages[].approved"]
-    assert "meant by --loss-field" in warned["messages[].approved"]
+    assert list(warned) == [f"messages[].{key}"]
+    assert "meant by --loss-field" in warned[f"messages[].{key}"]
 
 
 def test_a_switch_that_is_given_as_a_word_has_its_meaning(tmp_path):
