@@ -1,8 +1,8 @@
 """Folding: lay documents out in one pack, as trees where they begin alike. See `tree.py`.
 
-The documents come in the pack's order, each with the number of tokens that it has in common with
-the one before: `shared`. 0 starts a new slot, and any other value is at least 2. Sorting documents
-by their ids gives the smallest trees.
+The documents come in the pack's order, each with the number of tokens that it shares with the one
+before: `shared`. They may have more in common. 0 starts a new slot, and any other value is at least
+2. Sorting documents by their ids gives the smallest trees.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Trees: documents that begin alike, stored once as far as they agree.
+"""Trees: documents that begin alike, with their common prefixes stored once.
 
 A tree fills one slot, depth first, in unbranched runs called *segments*. A document is a *path*
 from a root, and a token's *depth* on it is its position id. Here `a b c d e` and `a b c x`:
