@@ -232,7 +232,8 @@ class TargetFinder:
     def _tagged_turns(self, rendering: Rendering) -> dict[int, list[Span]]:
         """`_traced_turns` for a template that marks its targets with generation tags.
 
-        The tags are obeyed, except that a header inside them is left out.
+        The tags are obeyed, except that a header inside them is left out. So is the end of a
+        generation prompt, such as the opening of a reasoning block.
         """
         turns: dict[int, list[Span]] = {}
         segments = iter(rendering.segments)
@@ -242,11 +243,10 @@ class TargetFinder:
                 if upcoming.message["role"] == "assistant":
                     reply = upcoming
                 upcoming = next(segments, None)
-            if reply is not None and reply.start == start:
-                starts = (
-                    h for h in self._frame.headers if rendering.text.startswith(h, start, stop)
-                )
-                start += len(next(starts, ""))
+            if reply is not None and (reply.start == start or self._frame.is_prompted):
+                text, headers = rendering.text, self._frame.headers
+                header = next((h for h in headers if text.startswith(h, reply.start, stop)), "")
+                start = max(start, reply.start + len(header))
             if start < stop:
                 turns.setdefault(id(reply.message) if reply else 0, []).append((start, stop))
         return turns

@@ -42,6 +42,11 @@ class TurnFrame:
     trailers: tuple[str, ...]
     has_ending: bool
 
+    @property
+    def is_prompted(self) -> bool:
+        """Whether the header is the generation prompt, and not just what precedes the content."""
+        return len(self.headers) > 1
+
     @classmethod
     def learn(cls, render: RenderProbe) -> Self | None:
         """Learn the frame. None if a reply's content is not written in that reply's segment."""

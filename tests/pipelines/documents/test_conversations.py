@@ -256,6 +256,20 @@ def test_home_made_templates(source):
     assert targets(row, chat_template=source.replace("TURN", TURN)) == [f"one{END}", f"two{END}"]
 
 
+@pytest.mark.parametrize(("prompt", "start"), [("<think>", ""), ("", "<think>"), (None, "<think>")])
+def test_tags_that_start_inside_the_generation_prompt(prompt, start):
+    header = "<|im_start|>assistant\n"
+    source = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ TURN }}{% else %}HEADER{% generation %}"
+        "<think></think>{{ m.content }}<|im_end|>{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    if prompt is not None:
+        source += "{% if add_generation_prompt %}HEADER" + prompt + "{% endif %}"
+    source = source.replace("TURN", TURN).replace("HEADER", "{{ '" + header + "' }}")
+    row = {"messages": turns("a", "one")}
+    assert targets(row, template_tokenizer(), chat_template=source) == [f"{start}</think>one{END}"]
+
+
 def test_generation_tags_are_obeyed():
     messages, source = turns("a", "one", "b", "two"), template("smollm2_training")
     expected = auto_tokenizer(SMOLLM2_LIKE).apply_chat_template(

@@ -23,8 +23,6 @@ from encoding_helpers import (
 from thdpack.pipelines.documents.chat.stencil import Stencils
 
 NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja"))
-# These do not think by default, and their twins count reasoning as part of the prompt.
-TWIN_HIDES_REASONING = ("laguna", "laguna_v2", "qwen3_5_nothink")
 TOOLS = [
     {
         "type": "function",
@@ -100,6 +98,14 @@ def squeezed(found):
     return re.sub(r"\s", "", "".join(found))
 
 
+def skips_thinking(folder, source):
+    """Whether the default prompt closes the reasoning. A twin then counts reasoning as prompt."""
+    prompt = auto_tokenizer(folder).apply_chat_template(
+        turns("OTHER"), chat_template=source, add_generation_prompt=True, tokenize=False
+    )
+    return prompt.rstrip().endswith("</think>")
+
+
 def test_the_main_families_are_covered():
     main = "qwen3 qwen2_5 llama3 llama3_1 gemma3 phi3 phi4 smollm2 deepseekv3 glm4moe cohere"
     assert {f"{name}_training" for name in [*main.split(), "olmo3_instruct"]} <= set(NAMES)
@@ -124,7 +130,10 @@ def test_ids_and_masks(name):
         checked += 1
 
         tagged = by_transformers(folder, twin, row) if twin else None
-        if tagged is None or (case == "reasoning" and name in TWIN_HIDES_REASONING):
+        if tagged is None:
+            continue
+        hidden = "hmm" in targets and "hmm" not in "".join(runs(reference, *tagged))
+        if hidden and skips_thinking(folder, source):
             continue
         if tagged[0] != ids:  # the twin writes other text: compare it with itself, untagged
             untagged = re.sub(r"(?<=[-%\s])(end)?generation(?=\s*-?%\})", r"\1with", twin)
