@@ -55,10 +55,10 @@ class Families:
     def loads(self, part: Ints, layout: Layout) -> Loads:
         """What each part would take if its documents were folded."""
         ranks, shared = self.fold(part)
-        part_of_slot = part[ranks][shared == 0]
+        sorted_part = part[ranks]
         return Loads(
-            positions=sum_by(part_of_slot, layout.slots(slot_lengths(self.lengths[ranks], shared))),
-            slots=np.bincount(part_of_slot),
+            positions=_folded_positions(self.lengths[ranks], shared, sorted_part, layout),
+            slots=np.bincount(sorted_part[shared == 0]),
             tokens=sum_by(part, self.lengths),
         )
 
@@ -114,6 +114,11 @@ def slot_lengths(lengths: Ints, shared: Ints) -> Ints:
     return filled
 
 
+def _folded_positions(lengths: Ints, shared: Ints, part: Ints, layout: Layout) -> Ints:
+    """The positions that each part's slots take, with alignment padding."""
+    return sum_by(part[shared == 0], layout.slots(slot_lengths(lengths, shared)))
+
+
 def _within_a_prompt(common: Ints, unit: Ints) -> NDArray[np.bool_]:
     """Where a group has members on both sides that share a prompt, however short it is."""
     if len(unit) == unit.max(initial=-1) + 1:
@@ -158,7 +163,7 @@ def _empty_packs(families: Families, pack: Ints, layout: Layout, fewest: int) ->
 def _gather_where_there_is_room(lengths: Ints, shared: Ints, pack: Ints, layout: Layout) -> Ints:
     """`shared`, with gathered forks in each pack whose padding can hold what that repeats."""
     gathered = gather_forks(lengths, shared)
-    positions = sum_by(pack[shared == 0], layout.slots(slot_lengths(lengths, gathered)))
+    positions = _folded_positions(lengths, gathered, pack, layout)
     return np.where(positions[pack] <= layout.pack_size, gathered, shared)
 
 
